@@ -1,0 +1,228 @@
+//! What a valid lab means: roles with their recipes expanded. Nothing here is unchecked.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::Serialize;
+
+/// Where something is written in the lab. Lines and columns count from 1.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    pub file: Arc<str>,
+    pub line: usize,
+    pub column: usize,
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}:{}", self.file, self.line, self.column)
+    }
+}
+
+/// A fault in the lab, with its cause and a likely mend.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
+#[error("{place}: {message}")]
+pub struct Problem {
+    pub place: Place,
+    pub message: String,
+}
+
+/// A bare operating system.
+#[derive(Debug)]
+pub struct Image {
+    pub name: String,
+    pub source: ImageSource,
+}
+
+#[derive(Debug, Serialize)]
+pub enum ImageSource {
+    Bootstrap(Bootstrap),
+    /// At least one of the two is there.
+    ReadyMade {
+        vm: Option<VmImage>,
+        container: Option<ContainerImage>,
+    },
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Bootstrap {
+    /// The suite, such as `bookworm`.
+    pub debian: String,
+    /// Sorted, each once.
+    pub packages: Vec<String>,
+}
+
+/// A file by path or URL. A URL always has a checksum, in lower-case hex.
+#[derive(Clone, Debug, Serialize)]
+pub struct Download {
+    pub location: String,
+    pub sha256: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct VmImage {
+    pub disk: Download,
+    pub kernel: Option<Download>,
+    pub initrd: Option<Download>,
+    pub cmdline: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub enum ContainerImage {
+    /// A name that the container engine has or can pull.
+    Reference(String),
+    /// A tar archive of a root file system.
+    Rootfs(Download),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Size {
+    pub cpus: u32,
+    /// In bytes, as is `disk`.
+    pub memory: u64,
+    pub disk: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum Network {
+    Outbound,
+    None,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PoolSize {
+    pub warm: u32,
+    /// `None`: only the providers' capacity limits the role.
+    pub max: Option<u32>,
+}
+
+/// A role with everything that it includes.
+#[derive(Debug)]
+pub struct Role {
+    pub name: String,
+    /// Twelve hex digits of a hash of all that shapes a bench, and of nothing else.
+    pub version: String,
+    pub description: String,
+    pub image: Arc<Image>,
+    /// In the order in which they run, each once.
+    pub recipes: Vec<Arc<Recipe>>,
+    pub attributes: serde_json::Map<String, serde_json::Value>,
+    /// `vm`, `container` or provider names; empty when the role leaves the choice to the server.
+    pub runs_on: Vec<String>,
+    pub size: Size,
+    pub network: Network,
+    pub ready: Option<Template>,
+    pub ready_timeout: Duration,
+    /// How long a machine may take until its agent answers and its init system has settled.
+    pub boot_timeout: Duration,
+    pub pool: PoolSize,
+    pub snapshot: bool,
+    pub rebuild_every: Option<Duration>,
+}
+
+#[derive(Debug)]
+pub struct Recipe {
+    pub name: String,
+    pub steps: Vec<Step>,
+}
+
+/// A Jinja template: a string of a step, or a file in a recipe's `templates/`.
+#[derive(Clone, Debug, Serialize)]
+pub struct Template {
+    pub source: String,
+    #[serde(skip)]
+    pub place: Place,
+}
+
+/// A Jinja expression, as in `when`.
+#[derive(Clone, Debug, Serialize)]
+pub struct Condition(pub Template);
+
+#[derive(Debug, Serialize)]
+pub struct Step {
+    #[serde(skip)]
+    pub place: Place,
+    pub action: Action,
+    pub when: Option<Condition>,
+    pub creates: Option<Template>,
+    pub only_if: Option<Template>,
+    pub unless: Option<Template>,
+    /// Who runs a `run` step, a service's `command`, and the guards.
+    pub user: Option<Template>,
+    pub cwd: Option<Template>,
+    pub env: BTreeMap<String, Template>,
+    #[serde(skip)]
+    pub timeout: Duration,
+    #[serde(skip)]
+    pub retries: u32,
+    /// Services to restart at the recipe's end if this step changed anything.
+    pub restart: Vec<Template>,
+    pub each_bench: bool,
+    pub secrets: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub enum Action {
+    /// Each is `name` or `name=version`.
+    Package(Vec<Template>),
+    User {
+        name: Template,
+        home: Option<Template>,
+        shell: Option<Template>,
+        groups: Vec<Template>,
+    },
+    Directory {
+        path: Template,
+        access: Access,
+    },
+    /// `file` and `template` alike.
+    File {
+        path: Template,
+        content: Content,
+        access: Access,
+    },
+    Service {
+        name: Template,
+        command: Option<Template>,
+        restart_on_clone: bool,
+    },
+    Run(Template),
+    Restart(Template),
+}
+
+#[derive(Debug, Serialize)]
+pub enum Content {
+    /// A `file` step's `source`, byte for byte.
+    Verbatim(#[serde(skip)] Bytes, Sha256Hex),
+    /// A `template` step's `source`, or a step's `content`.
+    Rendered(Template),
+}
+
+pub type Sha256Hex = String;
+
+#[derive(Debug, Serialize)]
+pub struct Access {
+    pub owner: Option<Template>,
+    pub group: Option<Template>,
+    pub mode: Option<u32>,
+}
+
+/// What templates see of a bench as `facts`.
+#[derive(Clone, Debug, Serialize)]
+pub struct Facts {
+    /// `ID` in os-release, such as `debian`; `linux` where there is none.
+    pub os: String,
+    pub os_version: String,
+    pub arch: String,
+    pub kernel: String,
+    pub hostname: String,
+    pub cpus: u32,
+    pub memory: u64,
+    /// `vm` or `container`.
+    pub machine: String,
+    /// `systemd` or `none`.
+    pub init: String,
+}

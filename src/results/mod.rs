@@ -1,0 +1,1 @@
+//! JUnit, TRX and TAP files, read into one model.
