@@ -1,0 +1,57 @@
+//! The static program inside each bench, and the protocol that the server speaks to it.
+//!
+//! It knows primitives only (facts, processes, files, sockets, identity), so that snapshots
+//! outlive server upgrades. It outlives its connection, as do the processes that it started.
+
+mod accounts;
+pub mod files;
+pub mod frame;
+pub mod handshake;
+mod identity;
+mod listen;
+pub mod mask;
+mod process;
+pub mod protocol;
+mod serve;
+mod spool;
+
+use std::io;
+use std::process::ExitCode;
+
+pub use serve::Agent;
+
+pub fn main() -> ExitCode {
+    let outcome = match std::env::args().nth(1).as_deref() {
+        Some("port") => block_on(listen::on_port()),
+        Some("socket") => block_on(listen::on_socket()),
+        Some("relay") => listen::relay(),
+        Some("init") => listen::init(false),
+        Some("init-systemd") => listen::init(true),
+        _ => Err(io::Error::other("the Benchyard server starts this program; it has no other use")),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("benchyard agent: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn block_on(main: impl Future<Output = io::Result<()>>) -> io::Result<()> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(main)
+}
+
+/// Puts what was tried in front of why it failed.
+trait Tried<T> {
+    fn tried(self, what: impl FnOnce() -> String) -> io::Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Tried<T> for Result<T, E> {
+    fn tried(self, what: impl FnOnce() -> String) -> io::Result<T> {
+        self.map_err(|error| {
+            let error = error.into();
+            io::Error::new(error.kind(), format!("cannot {}: {error}", what()))
+        })
+    }
+}

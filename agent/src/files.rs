@@ -1,0 +1,184 @@
+//! Files, folders and archives.
+
+use std::collections::BTreeMap;
+use std::fs::{self, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, chown};
+use std::path::{Path, PathBuf};
+
+use crate::protocol::{Access, Entry};
+use crate::{Tried, accounts};
+
+const MAX_LISTED: usize = 50_000;
+
+/// An [`Access`] in numbers.
+#[derive(Default)]
+pub struct Rights {
+    uid: Option<u32>,
+    gid: Option<u32>,
+    mode: Option<u32>,
+}
+
+impl Rights {
+    pub fn resolve(access: &Access) -> io::Result<Rights> {
+        let owner = access.owner.as_deref().map(accounts::user).transpose()?;
+        let group = access.group.as_deref().map(accounts::group).transpose()?;
+        Ok(Rights {
+            uid: owner.as_ref().map(|owner| owner.uid),
+            gid: group.or(owner.map(|owner| owner.gid)),
+            mode: access.mode,
+        })
+    }
+
+    pub fn mode(mode: u32) -> Rights {
+        Rights { mode: Some(mode), ..Rights::default() }
+    }
+
+    fn apply(&self, path: &Path) -> io::Result<bool> {
+        let now = fs::metadata(path)?;
+        let reowned = self.uid.is_some_and(|uid| uid != now.uid()) || self.gid.is_some_and(|gid| gid != now.gid());
+        if reowned {
+            chown(path, self.uid, self.gid)?;
+        }
+        // A change of owner clears the set-id bits.
+        let mode = self.mode.filter(|&mode| reowned || mode != now.mode() & 0o7777);
+        mode.map(|mode| fs::set_permissions(path, Permissions::from_mode(mode))).transpose()?;
+        Ok(reowned || mode.is_some())
+    }
+}
+
+pub fn put_directory(path: &Path, rights: &Rights) -> io::Result<bool> {
+    let put = || {
+        let missing = !path.is_dir();
+        fs::create_dir_all(path)?;
+        io::Result::Ok(rights.apply(path)? || missing)
+    };
+    put().tried(|| format!("make the folder {}", path.display()))
+}
+
+/// Writes in place, so that links, bind mounts and an owner that isn't given all stay.
+pub fn put_file(path: &Path, content: &[u8], rights: &Rights) -> io::Result<bool> {
+    let put = || {
+        let old = fs::read(path).ok();
+        if old.as_deref() == Some(content) {
+            return rights.apply(path);
+        }
+        if old.is_none() {
+            path.parent().map(fs::create_dir_all).transpose()?;
+        }
+        let open = || {
+            fs::File::options().write(true).create(true).truncate(false).mode(rights.mode.unwrap_or(0o644)).open(path)
+        };
+        let mut file = match open() {
+            // A running program can't be written to, only replaced.
+            Err(error) if error.kind() == io::ErrorKind::ExecutableFileBusy => {
+                let old = fs::metadata(path)?;
+                fs::remove_file(path)?;
+                let file = open()?;
+                Rights { uid: Some(old.uid()), gid: Some(old.gid()), mode: Some(old.mode() & 0o7777) }.apply(path)?;
+                file
+            }
+            opened => opened?,
+        };
+        rights.apply(path)?;
+        file.write_all(content)?;
+        if old.is_some_and(|old| old.len() > content.len()) {
+            file.set_len(content.len() as u64)?;
+        }
+        Ok(true)
+    };
+    put().tried(|| format!("write {}", path.display()))
+}
+
+/// The files below `root` that a glob names, itself or by a folder above them.
+pub fn list(root: &Path, globs: &[String]) -> io::Result<Vec<Entry>> {
+    let Ok(root) = root.canonicalize() else { return Ok(Vec::new()) };
+    let mut entries = BTreeMap::<PathBuf, Entry>::new();
+    for (index, glob) in globs.iter().enumerate() {
+        let matcher = matcher(glob).map_err(io::Error::other)?;
+        let literal = glob.split('/').take_while(|part| !part.contains(['*', '?', '[', '{', '\\']));
+        let start = root.join(literal.collect::<PathBuf>());
+        // What vanishes while we walk was not there to collect.
+        for found in walkdir::WalkDir::new(start).into_iter().flatten() {
+            let Ok(path) = found.path().strip_prefix(&root) else { continue };
+            if found.file_type().is_dir() || !path.ancestors().any(|above| matcher.is_match(above)) {
+                continue;
+            }
+            let (Ok(real), Ok(file)) = (found.path().canonicalize(), fs::metadata(found.path())) else { continue };
+            let leads_out = !real.starts_with(&root);
+            if file.is_file() || leads_out {
+                let stamp = [
+                    file.ino() as i64,
+                    file.size() as i64,
+                    file.mtime(),
+                    file.mtime_nsec(),
+                    file.ctime(),
+                    file.ctime_nsec(),
+                ];
+                let entry = || Entry {
+                    path: path.to_string_lossy().into(),
+                    globs: Vec::new(),
+                    size: file.size(),
+                    stamp: format!("{stamp:?}"),
+                    leads_out,
+                };
+                entries.entry(path.into()).or_insert_with(entry).globs.push(index);
+            }
+            if entries.len() > MAX_LISTED {
+                return Err(io::Error::other(format!(
+                    "`{glob}` matches over {MAX_LISTED} files; pack them into an archive"
+                )));
+            }
+        }
+    }
+    Ok(entries.into_values().collect())
+}
+
+/// `*` stays within a folder; `**` crosses folders.
+pub fn matcher(glob: &str) -> Result<globset::GlobMatcher, globset::Error> {
+    Ok(globset::GlobBuilder::new(glob).literal_separator(true).build()?.compile_matcher())
+}
+
+/// Unpacks into `path`; a `single` tree of that name becomes `path` unless that is a folder.
+pub fn unpack(archive: impl Read, path: &Path, single: Option<&str>) -> io::Result<()> {
+    let unpack = || {
+        let mut archive = tar::Archive::new(archive);
+        let names_folder = path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
+        let (Some(name), Some(parent), false) = (single, path.parent(), names_folder) else {
+            fs::create_dir_all(path)?;
+            return archive.unpack(path);
+        };
+        let staging = parent.join(format!(
+            ".benchyard-{}-{}",
+            std::process::id(),
+            path.file_name().unwrap_or_default().display()
+        ));
+        let moved = archive.unpack(&staging).and_then(|()| fs::rename(staging.join(name), path));
+        fs::remove_dir_all(&staging).and(moved)
+    };
+    // The tar crate keeps the real cause one level down.
+    let with_cause = |error: io::Error| match std::error::Error::source(&error) {
+        Some(cause) => io::Error::other(format!("{error}: {cause}")),
+        None => error,
+    };
+    unpack().map_err(with_cause).tried(|| format!("unpack into {}", path.display()))
+}
+
+/// The name under which [`pack`] stores `path`.
+pub fn packed_name(path: &Path) -> &str {
+    path.file_name().and_then(|name| name.to_str()).unwrap_or(".")
+}
+
+/// Archives a file or a tree. Links inside it stay links.
+pub fn pack(path: &Path, to: &mut dyn Write) -> io::Result<()> {
+    let mut pack = || {
+        let mut archive = tar::Builder::new(&mut *to);
+        archive.follow_symlinks(false);
+        match path.is_dir() {
+            true => archive.append_dir_all(packed_name(path), path)?,
+            false => archive.append_file(packed_name(path), &mut fs::File::open(path)?)?,
+        }
+        archive.finish()
+    };
+    pack().tried(|| format!("read {}", path.display()))
+}

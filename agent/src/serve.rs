@@ -1,0 +1,138 @@
+//! Answers the server's requests on one connection.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use futures_util::TryStreamExt;
+use serde::Serialize;
+use tokio::io::{AsyncRead, AsyncWrite, BufReader};
+use tokio::task::{JoinSet, spawn_blocking};
+use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
+use tokio_util::io::{StreamReader, SyncIoBridge};
+
+use crate::files::{self, Rights};
+use crate::process::Processes;
+use crate::protocol::{Reply, Request, mux_config};
+use crate::{Tried, frame, handshake, identity};
+
+type Stream = Compat<yamux::Stream>;
+
+#[derive(Default)]
+pub struct Agent {
+    processes: Processes,
+    epoch: AtomicU64,
+}
+
+impl Agent {
+    /// Serves until the connection ends. Requests end with it; processes don't.
+    pub async fn serve(
+        self: Arc<Self>,
+        from: impl AsyncRead + Unpin,
+        mut to: impl AsyncWrite + Unpin,
+    ) -> io::Result<()> {
+        let mut from = BufReader::with_capacity(frame::CHUNK, from);
+        handshake::welcome(&mut from, &mut to, &self.epoch).await?;
+        // Buffered, so that a frame's header and body leave in one write.
+        let channel = tokio::io::join(from, tokio::io::BufWriter::new(to));
+        let mut connection = yamux::Connection::new(channel.compat(), mux_config(), yamux::Mode::Server);
+        let mut requests = JoinSet::new();
+        while let Some(stream) = std::future::poll_fn(|cx| connection.poll_next_inbound(cx)).await {
+            // A request fails only when its stream does, and then nobody is left to tell.
+            requests.spawn(self.clone().answer(stream.map_err(io::Error::other)?.compat()));
+            while requests.try_join_next().is_some() {}
+        }
+        Ok(())
+    }
+
+    async fn answer(self: Arc<Self>, mut stream: Stream) -> io::Result<()> {
+        let request = frame::receive(&mut stream).await;
+        let to = &mut stream;
+        match request? {
+            Request::Ping => reply(to, Ok(())).await,
+            Request::Facts => reply(to, Ok(identity::facts())).await,
+            Request::Renew(identity) => reply(to, identity::renew(&identity)).await,
+            Request::Start { id, spec } => reply(to, self.processes.start(&id, *spec).map(drop)).await,
+            Request::Attach { id, spec, offset } => {
+                let process = match spec {
+                    Some(spec) => self.processes.start(&id, *spec),
+                    None => self.processes.get(&id),
+                };
+                let process = process.and_then(|process| process.spool.holds(offset).map(|()| process));
+                proceed(to, process).await?.spool.attach(stream, offset).await
+            }
+            Request::Input { id, offset, end } => {
+                let bytes = whole_body(to).await?;
+                reply(to, async { self.processes.get(&id)?.write_input(offset, &bytes, end).await }.await).await
+            }
+            Request::Resize { id, size } => {
+                reply(to, self.processes.get(&id).and_then(|process| process.resize(size))).await
+            }
+            Request::Running { id } => {
+                reply(to, Ok(self.processes.get(&id).is_ok_and(|process| process.running()))).await
+            }
+            Request::Stop { id } => {
+                self.processes.stop(&id).await;
+                reply(to, Ok(())).await
+            }
+            Request::PutFile { path, access } => {
+                let content = whole_body(to).await?;
+                reply(to, Rights::resolve(&access).and_then(|rights| files::put_file(path.as_ref(), &content, &rights)))
+                    .await
+            }
+            Request::PutDirectory { path, access } => {
+                reply(to, Rights::resolve(&access).and_then(|rights| files::put_directory(path.as_ref(), &rights)))
+                    .await
+            }
+            Request::Exists { path } => reply(to, Ok(Path::new(&path).exists())).await,
+            Request::Read { path } => {
+                let file = proceed(to, tokio::fs::File::open(&path).await.tried(|| format!("read {path}"))).await?;
+                frame::send_body(to, file).await
+            }
+            Request::List { root, globs } => {
+                reply(to, spawn_blocking(move || files::list(root.as_ref(), &globs)).await?).await
+            }
+            Request::Unpack { path, single } => {
+                let (from, mut to) = tokio::io::split(stream);
+                let mut archive =
+                    SyncIoBridge::new(StreamReader::new(Box::pin(futures_util::StreamExt::fuse(frame::body(from)))));
+                let unpacked = spawn_blocking(move || {
+                    files::unpack(&mut archive, path.as_ref(), single.as_deref())?;
+                    io::copy(&mut archive, &mut io::sink()).map(drop)
+                });
+                reply(&mut to, unpacked.await?).await
+            }
+            Request::Pack { path } => {
+                proceed(to, std::fs::metadata(&path).tried(|| format!("read {path}"))).await?;
+                let archive = frame::produced_by(move |to| files::pack(path.as_ref(), to));
+                frame::send_body(to, StreamReader::new(Box::pin(archive))).await
+            }
+            Request::Connect { port } => {
+                let loopback = [std::net::Ipv6Addr::LOCALHOST.into(), std::net::Ipv4Addr::LOCALHOST.into()];
+                let socket =
+                    tokio::net::TcpStream::connect(&loopback.map(|ip| std::net::SocketAddr::new(ip, port))[..]).await;
+                let mut socket = proceed(to, socket.tried(|| format!("connect to port {port} on the bench"))).await?;
+                socket.set_nodelay(true)?;
+                tokio::io::copy_bidirectional(to, &mut socket).await.map(drop)
+            }
+            Request::Sync => reply(to, Ok(spawn_blocking(rustix::fs::sync).await?)).await,
+        }
+    }
+}
+
+async fn reply<T: Serialize>(to: &mut (impl AsyncWrite + Unpin), outcome: io::Result<T>) -> io::Result<()> {
+    let reply: Reply<T> = outcome.map_err(|error| error.to_string());
+    frame::send(to, &reply).await
+}
+
+/// Replies whether the request can go on, and hands back what it goes on with.
+async fn proceed<T>(to: &mut Stream, outcome: io::Result<T>) -> io::Result<T> {
+    let reply: Reply<()> = outcome.as_ref().map(drop).map_err(ToString::to_string);
+    frame::send(to, &reply).await?;
+    outcome
+}
+
+async fn whole_body(from: &mut Stream) -> io::Result<Vec<u8>> {
+    frame::body(from).map_ok(Vec::from).try_concat().await
+}

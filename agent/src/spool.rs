@@ -1,0 +1,93 @@
+//! A process's output frames, kept until the server acknowledges them. A full spool makes the
+//! process wait, so output is bounded and never lost.
+
+use std::collections::VecDeque;
+use std::io;
+
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::sync::watch;
+
+use crate::frame::{self, CHUNK, Kind};
+use crate::protocol::SPOOL_BYTES;
+
+#[derive(Default)]
+struct Contents {
+    /// The offset of the first byte held.
+    start: u64,
+    bytes: VecDeque<u8>,
+    closed: bool,
+}
+
+impl Contents {
+    fn end(&self) -> u64 {
+        self.start + self.bytes.len() as u64
+    }
+}
+
+#[derive(Default)]
+pub struct Spool(watch::Sender<Contents>);
+
+impl Spool {
+    pub async fn room(&self) {
+        // The sender is ours, so the wait cannot fail.
+        _ = self.0.subscribe().wait_for(|held| held.bytes.len() < SPOOL_BYTES - 4 * CHUNK).await;
+    }
+
+    pub fn push(&self, kind: Kind, payload: &[u8]) {
+        if !payload.is_empty() {
+            self.0.send_modify(|held| {
+                held.bytes.extend(&frame::encode(kind, payload)[..]);
+                held.closed = kind == Kind::Exit;
+            });
+        }
+    }
+
+    fn acknowledge(&self, offset: u64) {
+        self.0.send_modify(|held| {
+            let offset = offset.clamp(held.start, held.end());
+            held.bytes.drain(..(offset - held.start) as usize);
+            held.start = offset;
+            if held.closed {
+                held.bytes.shrink_to(2 * held.bytes.len());
+            }
+        });
+    }
+
+    pub fn holds(&self, offset: u64) -> io::Result<()> {
+        let held = self.0.borrow();
+        match (held.start..=held.end()).contains(&offset) {
+            true => Ok(()),
+            false => Err(io::Error::other(format!("the output at offset {offset} is no longer kept"))),
+        }
+    }
+
+    /// Sends from `offset` and takes acknowledgements, until the server leaves.
+    pub async fn attach(&self, stream: impl AsyncRead + AsyncWrite, mut offset: u64) -> io::Result<()> {
+        let (mut from, mut to) = tokio::io::split(stream);
+        let mut changes = self.0.subscribe();
+        let send = async {
+            loop {
+                let chunk = {
+                    let held = changes.wait_for(|held| held.end() > offset).await.map_err(io::Error::other)?;
+                    let skip = offset.checked_sub(held.start).ok_or(io::ErrorKind::NotFound)? as usize;
+                    let (front, back) = held.bytes.as_slices();
+                    let rest = if skip < front.len() { &front[skip..] } else { &back[skip - front.len()..] };
+                    rest[..rest.len().min(CHUNK)].to_vec()
+                };
+                to.write_all(&chunk).await?;
+                offset += chunk.len() as u64;
+            }
+        };
+        let acknowledgements = async {
+            while let Ok(offset) = from.read_u64().await {
+                self.acknowledge(offset);
+            }
+        };
+        // Acknowledgements come first: the last one arrives together with the server's leaving.
+        tokio::select! {
+            biased;
+            () = acknowledgements => Ok(()),
+            failed = send => failed,
+        }
+    }
+}
