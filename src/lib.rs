@@ -3,3 +3,4 @@
 pub mod lab;
 pub mod results;
 pub mod units;
+pub mod yaml;
