@@ -16,6 +16,24 @@ pub struct Place {
     pub column: usize,
 }
 
+impl Place {
+    /// The beginning of a file.
+    pub fn start_of(file: &str) -> Self {
+        Self {
+            file: file.into(),
+            line: 1,
+            column: 1,
+        }
+    }
+
+    pub fn problem(&self, message: impl Into<String>) -> Problem {
+        Problem {
+            place: self.clone(),
+            message: message.into(),
+        }
+    }
+}
+
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}:{}", self.file, self.line, self.column)
@@ -141,7 +159,7 @@ pub struct Template {
 #[derive(Clone, Debug, Serialize)]
 pub struct Condition(pub Template);
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Step {
     #[serde(skip)]
     pub place: Place,
@@ -164,7 +182,46 @@ pub struct Step {
     pub secrets: Vec<String>,
 }
 
-#[derive(Debug, Serialize)]
+impl Step {
+    /// Every template of the step. `when` is an expression, and not among them.
+    pub fn templates(&self) -> Vec<&Template> {
+        let mut all = Vec::new();
+        match &self.action {
+            Action::Package(names) => all.extend(names),
+            Action::User {
+                name,
+                home,
+                shell,
+                groups,
+            } => {
+                all.push(name);
+                all.extend(home.iter().chain(shell).chain(groups));
+            }
+            Action::Directory { path, access } | Action::File { path, access, .. } => {
+                all.push(path);
+                all.extend(access.owner.iter().chain(&access.group));
+            }
+            Action::Service { name, command, .. } => {
+                all.push(name);
+                all.extend(command);
+            }
+            Action::Run(text) | Action::Restart(text) => all.push(text),
+        }
+        if let Action::File {
+            content: Content::Rendered(content),
+            ..
+        } = &self.action
+        {
+            all.push(content);
+        }
+        all.extend(self.creates.iter().chain(&self.only_if).chain(&self.unless));
+        all.extend(self.user.iter().chain(&self.cwd));
+        all.extend(self.env.values().chain(&self.restart));
+        all
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
 pub enum Action {
     /// Each is `name` or `name=version`.
     Package(Vec<Template>),
@@ -193,7 +250,7 @@ pub enum Action {
     Restart(Template),
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub enum Content {
     /// A `file` step's `source`, byte for byte.
     Verbatim(#[serde(skip)] Bytes, Sha256Hex),
@@ -203,7 +260,7 @@ pub enum Content {
 
 pub type Sha256Hex = String;
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Access {
     pub owner: Option<Template>,
     pub group: Option<Template>,

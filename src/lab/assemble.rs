@@ -1,0 +1,112 @@
+//! Joins a role's file with its image, its included roles and its recipes.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::attributes::{self, Attributes};
+use super::dry_run::{self, DryRun};
+use super::fields::Report;
+use super::graph::Walk;
+use super::library::{Entry, Library};
+use super::role::RoleFile;
+use super::{Image, PoolSize, Problem, Role, reads, version};
+
+pub type Assembled = Result<Arc<Role>, Vec<Problem>>;
+
+pub fn tidy(mut problems: Vec<Problem>) -> Vec<Problem> {
+    problems.sort();
+    problems.dedup();
+    problems
+}
+
+/// `swap` names an image that takes the place of the role's own.
+pub fn role(
+    library: &Library,
+    (name, entry): (&str, &Entry<RoleFile>),
+    swap: Option<(&str, &Entry<Arc<Image>>)>,
+    dry_run: &mut DryRun,
+) -> Assembled {
+    let mut roles = Walk::new(&library.roles, |role| &role.include);
+    roles.enter(name, entry);
+    let mut recipes = Walk::new(&library.recipes, |recipe| &recipe.needs);
+    for reference in roles.order.iter().flat_map(|role| &role.recipes) {
+        recipes.follow(reference);
+    }
+    let mut problems = [roles.problems, recipes.problems].concat();
+    let Some(file) = &entry.value else {
+        return Err(tidy(problems));
+    };
+    // With a file unread or a key misspelt, attributes would seem undefined that aren't.
+    let attributes_known = roles.complete
+        && recipes.complete
+        && !roles.order.iter().any(|role| role.misspelt)
+        && !recipes.order.iter().any(|recipe| recipe.misspelt);
+
+    let image = swap.map(|(_, image)| image).or_else(|| {
+        let found = library.images.find(file.image.as_ref()?);
+        found.map_err(|problem| problems.push(problem)).ok()
+    });
+    problems.extend(
+        image
+            .iter()
+            .flat_map(|image| image.problems.iter().cloned()),
+    );
+    let image = image.and_then(|image| image.value.clone());
+
+    let mut attributes = Attributes::new();
+    let defaults = recipes.order.iter().map(|recipe| &recipe.attributes);
+    for layer in defaults.chain(roles.order.iter().map(|role| &role.attributes)) {
+        attributes::merge(&mut attributes, layer);
+    }
+    // Another crate may turn on serde_json's `preserve_order`; key order must not count.
+    attributes.sort_keys();
+    attributes
+        .values_mut()
+        .for_each(serde_json::Value::sort_all_objects);
+
+    let recipe_reads = recipes.order.iter().flat_map(|recipe| &recipe.reads);
+    let mut paths: BTreeSet<_> = recipe_reads.map(String::as_str).collect();
+    if let Some(ready) = &file.ready {
+        let (found, report) = (reads::of_template(&ready.source), Report::default());
+        dry_run::check_reserved(ready, &found, &[], &report);
+        problems.extend(report.into_problems());
+        paths.extend(found.iter().map(|read| read.path));
+    }
+
+    let name = swap.map_or_else(|| name.to_owned(), |(image, _)| format!("{name}@{image}"));
+    if attributes_known {
+        let subject = dry_run::Subject::new(&name, &attributes, image.as_deref());
+        problems.extend(dry_run.check(&subject, &recipes.order, file.ready.as_ref()));
+    }
+    let Some(image) = image.filter(|_| problems.is_empty()) else {
+        return Err(tidy(problems));
+    };
+    let values = version::of_attributes(&attributes, paths);
+    Ok(Arc::new(Role {
+        name,
+        version: version::of_role(file, &image, &recipes.order, &values),
+        description: file.description.clone(),
+        image,
+        recipes: recipes
+            .order
+            .iter()
+            .map(|file| file.recipe.clone())
+            .collect(),
+        attributes,
+        runs_on: file.runs_on.clone(),
+        size: file.size,
+        network: file.network,
+        ready: file.ready.clone(),
+        ready_timeout: file.ready_timeout,
+        boot_timeout: file.boot_timeout,
+        pool: match swap {
+            Some(_) => PoolSize {
+                warm: 0,
+                ..file.pool
+            },
+            None => file.pool,
+        },
+        snapshot: file.snapshot,
+        rebuild_every: file.rebuild_every,
+    }))
+}

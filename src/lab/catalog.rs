@@ -1,0 +1,117 @@
+//! One state of the lab, read and checked.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
+
+use super::assemble::{self, Assembled};
+use super::dry_run::DryRun;
+use super::graph::Walk;
+use super::library::Library;
+use super::source::{Source, WorkingFolder};
+use super::{Problem, Role};
+
+pub struct Catalog {
+    /// Empty for a working folder.
+    pub commit: String,
+    library: Library,
+    roles: BTreeMap<String, Assembled>,
+    /// Each `role@image` that was asked for; all pairs would be too many to assemble ahead.
+    variants: Mutex<HashMap<String, Assembled>>,
+    problems: Vec<Problem>,
+}
+
+impl Catalog {
+    /// Reads a working folder as it is, with its uncommitted edits.
+    pub fn from_dir(dir: &Path) -> Result<Self> {
+        let shown = dir.display();
+        let context = || format!("can't read the lab in {shown}");
+        dir.read_dir().with_context(context)?;
+        ensure!(
+            dir.join("roles").exists(),
+            "{shown} has no `roles/` folder, so it is not a lab; \
+             name the lab's folder, or make one with `benchyard init`"
+        );
+        Self::load(&WorkingFolder(dir), String::new()).with_context(context)
+    }
+
+    pub(super) fn load(source: &dyn Source, commit: String) -> Result<Self> {
+        let library = Library::load(source)?;
+        let mut dry_run = DryRun::default();
+        let mut roles = BTreeMap::new();
+        for (name, entry) in &library.roles.entries {
+            let role = assemble::role(&library, (name, entry), None, &mut dry_run);
+            roles.insert(name.clone(), role);
+        }
+
+        // Recipes and images that no role uses are checked too.
+        let mut recipes = Walk::new(&library.recipes, |recipe| &recipe.needs);
+        for (name, entry) in &library.recipes.entries {
+            recipes.enter(name, entry);
+        }
+        let of_images = library
+            .images
+            .entries
+            .values()
+            .flat_map(|entry| &entry.problems);
+        let of_roles = roles
+            .values()
+            .filter_map(|role| role.as_ref().err())
+            .flatten();
+        let mut problems = recipes.problems;
+        problems.extend(of_images.chain(of_roles).chain(&library.strays).cloned());
+        Ok(Self {
+            commit,
+            library,
+            roles,
+            variants: Mutex::default(),
+            problems: assemble::tidy(problems),
+        })
+    }
+
+    /// All problems, by place, each once.
+    pub fn problems(&self) -> &[Problem] {
+        &self.problems
+    }
+
+    /// In alphabetical order, broken roles included.
+    pub fn role_names(&self) -> impl Iterator<Item = &str> {
+        self.library.roles.names()
+    }
+
+    /// In alphabetical order, broken images included.
+    pub fn image_names(&self) -> impl Iterator<Item = &str> {
+        self.library.images.names()
+    }
+
+    /// A role, or the problems that break it. `web@other` is the role `web` on the image `other`.
+    pub fn role(&self, name: &str) -> Option<Result<Arc<Role>, Vec<Problem>>> {
+        let Some((role, image)) = name.split_once('@') else {
+            return self.roles.get(name).cloned();
+        };
+        let role = (role, self.library.roles.entries.get(role)?);
+        let image = (image, self.library.images.entries.get(image)?);
+        let assemble = || assemble::role(&self.library, role, Some(image), &mut DryRun::default());
+        Some(
+            self.variants
+                .lock()
+                .entry(name.to_owned())
+                .or_insert_with(assemble)
+                .clone(),
+        )
+    }
+}
+
+impl fmt::Debug for Catalog {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Catalog")
+            .field("commit", &self.commit)
+            .field("roles", &self.roles.keys())
+            .field("problems", &self.problems)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,164 @@
+//! The lab's files, from a working folder or from a commit.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, HashMap};
+use std::fs;
+use std::path::Path;
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+
+use crate::units::ByteSize;
+
+/// A catalog holds its files in memory.
+const MAX_TOTAL: u64 = 512 << 20;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    File,
+    Folder,
+    Link,
+    Other,
+}
+
+impl Kind {
+    /// Ends a sentence about a path that should have been a `wanted`.
+    pub fn instead_of(self, wanted: &str) -> String {
+        match self {
+            Self::File => format!("is a file, not a {wanted}"),
+            Self::Folder => format!("is a folder, not a {wanted}"),
+            Self::Link => format!("is a symbolic link; put the {wanted} itself there"),
+            Self::Other => {
+                format!("is a submodule or a special file; put the {wanted} itself there")
+            }
+        }
+    }
+}
+
+pub type Listing = BTreeMap<String, Kind>;
+
+/// Paths are relative to the lab, whose own path is empty. Callers take them from listings.
+pub trait Source {
+    fn list(&self, folder: &str) -> Result<Listing>;
+    fn size(&self, file: &str) -> Result<u64>;
+    fn read(&self, file: &str) -> Result<Vec<u8>>;
+}
+
+pub struct WorkingFolder<'a>(pub &'a Path);
+
+impl Source for WorkingFolder<'_> {
+    fn list(&self, folder: &str) -> Result<Listing> {
+        let mut listing = Listing::new();
+        for entry in fs::read_dir(self.0.join(folder))? {
+            let entry = entry?;
+            let kind = match entry.file_type()? {
+                kind if kind.is_file() => Kind::File,
+                kind if kind.is_dir() => Kind::Folder,
+                kind if kind.is_symlink() => Kind::Link,
+                _ => Kind::Other,
+            };
+            listing.insert(entry.file_name().to_string_lossy().into_owned(), kind);
+        }
+        Ok(listing)
+    }
+
+    fn size(&self, file: &str) -> Result<u64> {
+        Ok(fs::metadata(self.0.join(file))?.len())
+    }
+
+    fn read(&self, file: &str) -> Result<Vec<u8>> {
+        Ok(fs::read(self.0.join(file))?)
+    }
+}
+
+pub struct Commit<'a> {
+    pub repository: &'a git2::Repository,
+    pub tree: git2::Tree<'a>,
+}
+
+impl Commit<'_> {
+    fn id(&self, path: &str) -> Result<git2::Oid> {
+        if path.is_empty() {
+            return Ok(self.tree.id());
+        }
+        Ok(self.tree.get_path(Path::new(path))?.id())
+    }
+}
+
+impl Source for Commit<'_> {
+    fn list(&self, folder: &str) -> Result<Listing> {
+        let tree = self.repository.find_tree(self.id(folder)?)?;
+        let entries = tree.iter().map(|entry| {
+            let kind = match entry.filemode() & 0o170_000 {
+                0o100_000 => Kind::File,
+                0o040_000 => Kind::Folder,
+                0o120_000 => Kind::Link,
+                _ => Kind::Other,
+            };
+            (
+                String::from_utf8_lossy(entry.name_bytes()).into_owned(),
+                kind,
+            )
+        });
+        Ok(entries.collect())
+    }
+
+    fn size(&self, file: &str) -> Result<u64> {
+        Ok(self.repository.odb()?.read_header(self.id(file)?)?.0 as u64)
+    }
+
+    fn read(&self, file: &str) -> Result<Vec<u8>> {
+        Ok(self
+            .repository
+            .find_blob(self.id(file)?)?
+            .content()
+            .to_vec())
+    }
+}
+
+/// A source with limits on size, which lists each folder once.
+pub struct Files<'a> {
+    source: &'a dyn Source,
+    listings: RefCell<HashMap<String, Rc<Listing>>>,
+    left: Cell<u64>,
+}
+
+impl<'a> Files<'a> {
+    pub fn new(source: &'a dyn Source) -> Self {
+        Self {
+            source,
+            listings: RefCell::default(),
+            left: Cell::new(MAX_TOTAL),
+        }
+    }
+
+    pub fn list(&self, folder: &str) -> Result<Rc<Listing>> {
+        let mut listings = self.listings.borrow_mut();
+        if let Some(listing) = listings.get(folder) {
+            return Ok(listing.clone());
+        }
+        let listing = self.source.list(folder);
+        let listing = Rc::new(listing.with_context(|| format!("can't list `./{folder}`"))?);
+        listings.insert(folder.to_owned(), listing.clone());
+        Ok(listing)
+    }
+
+    /// The error ends a sentence about the file.
+    pub fn read(&self, file: &str, limit: u64) -> Result<Vec<u8>, String> {
+        let unreadable = |error| format!("can't be read: {error:#}");
+        let too_much = |what, limit| {
+            format!(
+                "{what} {}; download large files in a `run` step",
+                ByteSize(limit)
+            )
+        };
+        let size = self.source.size(file).map_err(unreadable)?;
+        if size > limit {
+            return Err(too_much("is larger than", limit));
+        }
+        let left = self.left.get().checked_sub(size);
+        self.left
+            .set(left.ok_or_else(|| too_much("takes the lab's files beyond", MAX_TOTAL))?);
+        self.source.read(file).map_err(unreadable)
+    }
+}
