@@ -1,1 +1,37 @@
-//! JUnit, TRX and TAP files, read into one model.
+//! JUnit, TRX and TAP files, read into one model. `docs/results.md` has the counting rules.
+
+mod decode;
+mod error;
+mod foreign;
+mod junit;
+mod limits;
+mod model;
+mod tap;
+mod tap_line;
+#[cfg(test)]
+mod tests;
+mod text;
+mod trx;
+mod xml;
+
+use error::Cause;
+pub use error::ParseError;
+pub use limits::MAX_FILE_BYTES;
+pub use model::{Counts, Outcome, Report, Test};
+
+/// Reads one result file. Its content tells the format, because file names don't.
+pub fn parse(bytes: &[u8]) -> Result<Report, ParseError> {
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(Cause::TooLarge.on_line(1));
+    }
+    let text = decode::decode(bytes);
+    match text.trim_start().chars().next() {
+        None => Err(Cause::Empty.on_line(1)),
+        Some('<') => xml::read(&text, |root| match root {
+            "testsuites" | "testsuite" => Ok(Box::new(junit::Junit::default())),
+            "TestRun" => Ok(Box::new(trx::Trx::default())),
+            other => Err(foreign::xml(other)),
+        }),
+        Some(_) => tap::read(&text),
+    }
+}

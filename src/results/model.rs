@@ -1,0 +1,143 @@
+//! What a result file says, whatever its format.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::limits::{MAX_ATTACHMENTS, MAX_PATH_BYTES};
+
+/// The tests of one file, or of several merged.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Report {
+    pub tests: Vec<Test>,
+    /// Why the run did not complete, or failed outside any test. It fails the run whatever the
+    /// counts are.
+    pub aborted: Option<String>,
+}
+
+impl Report {
+    pub fn merge(&mut self, other: Report) {
+        self.tests.extend(other.tests);
+        match (&mut self.aborted, other.aborted) {
+            (_, None) => {}
+            (Some(ours), Some(theirs)) => {
+                ours.push_str("; ");
+                ours.push_str(&theirs);
+            }
+            (ours @ None, theirs) => *ours = theirs,
+        }
+    }
+
+    pub fn counts(&self) -> Counts {
+        Counts::of(&self.tests)
+    }
+
+    /// Keeps a file's first reason: later ones mostly follow from it.
+    pub(super) fn abort(&mut self, reason: impl FnOnce() -> String) {
+        self.aborted.get_or_insert_with(reason);
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Test {
+    pub suite: String,
+    pub name: String,
+    pub outcome: Outcome,
+    pub duration: Duration,
+    /// Attempts beyond the first.
+    pub retries: u32,
+    /// Why it failed, or was skipped or retried.
+    pub message: String,
+    /// Trace and output, kept only for failed, errored or retried tests.
+    pub details: String,
+    /// Paths as the file wrote them: unchecked, and possibly absolute.
+    pub attachments: Vec<String>,
+}
+
+impl Test {
+    pub(super) fn new(suite: String, name: String, outcome: Outcome, duration: Duration) -> Self {
+        Self {
+            suite,
+            name,
+            outcome,
+            duration,
+            retries: 0,
+            message: String::new(),
+            details: String::new(),
+            attachments: Vec::new(),
+        }
+    }
+
+    pub(super) fn is_failure(&self) -> bool {
+        matches!(self.outcome, Outcome::Failed | Outcome::Errored)
+    }
+
+    pub(super) fn attach(&mut self, path: &str) {
+        let path = path.trim();
+        if (1..=MAX_PATH_BYTES).contains(&path.len())
+            && self.attachments.len() < MAX_ATTACHMENTS
+            && !path.contains(char::is_control)
+            && !self.attachments.iter().any(|known| known == path)
+        {
+            self.attachments.push(path.to_owned());
+        }
+    }
+}
+
+/// How a test ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Passed,
+    Failed,
+    Errored,
+    Skipped,
+}
+
+/// How many tests ended each way.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Counts {
+    pub total: u64,
+    pub passed: u64,
+    pub failed: u64,
+    pub errored: u64,
+    pub skipped: u64,
+}
+
+impl Counts {
+    pub fn of(tests: &[Test]) -> Self {
+        let mut counts = Self::default();
+        for test in tests {
+            counts.total += 1;
+            match test.outcome {
+                Outcome::Passed => counts.passed += 1,
+                Outcome::Failed => counts.failed += 1,
+                Outcome::Errored => counts.errored += 1,
+                Outcome::Skipped => counts.skipped += 1,
+            }
+        }
+        counts
+    }
+}
+
+impl fmt::Display for Counts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let plural = if self.total == 1 { "" } else { "s" };
+        write!(f, "{} test{plural}", self.total)?;
+        let mut separator = ':';
+        for (count, word) in [
+            (self.passed, "passed"),
+            (self.failed, "failed"),
+            (self.errored, "errored"),
+            (self.skipped, "skipped"),
+        ] {
+            if count > 0 {
+                write!(f, "{separator} {count} {word}")?;
+                separator = ',';
+            }
+        }
+        Ok(())
+    }
+}
