@@ -1,6 +1,18 @@
 //! Benchyard's server and command line. `docs/architecture.md` is the map.
 
+pub mod cli;
+pub mod guest;
+pub mod ids;
+pub mod job;
 pub mod lab;
+pub mod moment;
+pub mod pool;
+pub mod progress;
+pub mod provider;
+pub mod recipe;
 pub mod results;
+pub mod settings;
+pub mod store;
 pub mod units;
+pub mod web;
 pub mod yaml;

@@ -1,1 +1,4 @@
-fn main() {}
+fn main() {
+    // Not a return: that would wait for a thread that is still reading standard input.
+    std::process::exit(benchyard::cli::main().into())
+}

@@ -83,13 +83,26 @@ impl FromStr for Span {
         }
         match humantime::parse_duration(text) {
             Ok(duration) if duration <= TEN_YEARS => Ok(Self(duration)),
-            Ok(_) | Err(humantime::DurationError::NumberOverflow) => {
-                refuse("is too long; the most is 10 years")
-            }
+            Ok(_) | Err(humantime::DurationError::NumberOverflow) => refuse("is too long; the most is 10 years"),
             Err(_) => refuse("is not a duration; write it like `90s`, `10m` or `2h 30m`"),
         }
     }
 }
+
+impl serde::Serialize for Span {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(self)
+    }
+}
+
+impl utoipa::PartialSchema for Span {
+    fn schema() -> utoipa::openapi::RefOr<utoipa::openapi::Schema> {
+        let text = utoipa::openapi::ObjectBuilder::new().schema_type(utoipa::openapi::Type::String);
+        text.description(Some("A duration with its units")).examples(["90s", "2h 30m"]).into()
+    }
+}
+
+impl utoipa::ToSchema for Span {}
 
 impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -103,11 +116,8 @@ impl fmt::Display for Span {
             (seconds % 60, "s"),
             (millis.into(), "ms"),
         ];
-        let parts: Vec<_> = counts
-            .iter()
-            .filter(|(count, _)| *count > 0)
-            .map(|(count, unit)| format!("{count}{unit}"))
-            .collect();
+        let parts: Vec<_> =
+            counts.iter().filter(|(count, _)| *count > 0).map(|(count, unit)| format!("{count}{unit}")).collect();
         if parts.is_empty() {
             return f.pad("0s");
         }
@@ -174,14 +184,8 @@ mod tests {
 
     #[test]
     fn bare_numbers_name_the_mend() {
-        assert_eq!(
-            "512".parse::<ByteSize>().unwrap_err().0,
-            "`512` has no unit; write `512MiB` or `512GiB`"
-        );
-        assert_eq!(
-            "0".parse::<Span>().unwrap_err().0,
-            "`0` has no unit; write `0s` or `0m`"
-        );
+        assert_eq!("512".parse::<ByteSize>().unwrap_err().0, "`512` has no unit; write `512MiB` or `512GiB`");
+        assert_eq!("0".parse::<Span>().unwrap_err().0, "`0` has no unit; write `0s` or `0m`");
     }
 
     #[test]

@@ -20,12 +20,7 @@ pub struct Error {
 
 impl Error {
     fn new(file: &str, (line, column): (usize, usize), message: impl Into<String>) -> Self {
-        Self {
-            file: file.to_owned(),
-            line: line.max(1),
-            column: column.max(1),
-            message: message.into(),
-        }
+        Self { file: file.to_owned(), line: line.max(1), column: column.max(1), message: message.into() }
     }
 }
 
@@ -95,12 +90,8 @@ fn options() -> Options {
 fn explain(error: &serde_saphyr::Error) -> String {
     use serde_saphyr::Error as E;
     match error {
-        E::SerdeUnknownField {
-            field, expected, ..
-        } => unknown("key", field, expected),
-        E::SerdeUnknownVariant {
-            variant, expected, ..
-        } => unknown("value", variant, expected),
+        E::SerdeUnknownField { field, expected, .. } => unknown("key", field, expected),
+        E::SerdeUnknownVariant { variant, expected, .. } => unknown("value", variant, expected),
         E::SerdeMissingField { field, .. } => format!("`{field}` is missing; add it"),
         E::DuplicateMappingKey { key: Some(key), .. } => {
             format!("the key `{key}` is there twice; remove one")
@@ -189,32 +180,17 @@ mod tests {
     #[test]
     fn errors_give_place_and_mend() {
         let cases: [(&[u8], &str); 6] = [
-            (
-                b"\nlisen: a",
-                "2:1: unknown key `lisen`; did you mean `listen`?",
-            ),
-            (
-                b"kind: podmn",
-                "1:7: unknown value `podmn`; did you mean `podman`?",
-            ),
+            (b"\nlisen: a", "2:1: unknown key `lisen`; did you mean `listen`?"),
+            (b"kind: podmn", "1:7: unknown value `podmn`; did you mean `podman`?"),
             (b"debug: yes", "1:8: expected `true` or `false`"),
             (b"poll: 30", "1:7: `30` has no unit; write `30s` or `30m`"),
-            (
-                b"listen: a\nlisten: b",
-                "2:1: the key `listen` is there twice; remove one",
-            ),
-            (
-                b"\nlisten: \xe9",
-                "2:9: this is not UTF-8; save the file as UTF-8",
-            ),
+            (b"listen: a\nlisten: b", "2:1: the key `listen` is there twice; remove one"),
+            (b"\nlisten: \xe9", "2:9: this is not UTF-8; save the file as UTF-8"),
         ];
         for (text, expected) in cases {
             assert_eq!(error(text), format!("s.yaml:{expected}"));
         }
-        assert_eq!(
-            error(vec![b' '; MAX_BYTES + 1]),
-            "s.yaml:1:1: the file is larger than 1MiB; split it"
-        );
+        assert_eq!(error(vec![b' '; MAX_BYTES + 1]), "s.yaml:1:1: the file is larger than 1MiB; split it");
     }
 
     #[test]
@@ -225,10 +201,7 @@ mod tests {
         }
         for text in [aliases, "[".repeat(40) + &"]".repeat(40)] {
             let error = parse::<serde_json::Value>("s", text.as_bytes()).unwrap_err();
-            assert!(
-                error.message.starts_with("the file has too many"),
-                "{error}"
-            );
+            assert!(error.message.starts_with("the file has too many"), "{error}");
         }
     }
 }

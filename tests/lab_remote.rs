@@ -18,10 +18,7 @@ impl Yard {
         let yard = Self(TempDir::new().unwrap());
         let files: [(&str, &[u8]); 4] = [
             ("images/os.yaml", b"container: debian:12"),
-            (
-                "recipes/app/recipe.yaml",
-                b"steps: [{ file: /a, source: a }]",
-            ),
+            ("recipes/app/recipe.yaml", b"steps: [{ file: /a, source: a }]"),
             ("recipes/app/files/a", b"\xff\x00"),
             ("roles/web.yaml", b"image: os\nrecipes: app\n"),
         ];
@@ -81,11 +78,7 @@ impl Yard {
 }
 
 fn remote(url: &str) -> Remote {
-    Remote {
-        url: url.to_owned(),
-        branch: "main".to_owned(),
-        ..Remote::default()
-    }
+    Remote { url: url.to_owned(), branch: "main".to_owned(), ..Remote::default() }
 }
 
 #[track_caller]
@@ -97,10 +90,7 @@ fn assert_has(text: &str, part: &str) {
 fn init_commits_everything_and_overwrites_nothing() {
     let yard = Yard::new();
     assert_eq!(yard.sh("git -C lab status --porcelain --branch"), "## main");
-    assert_eq!(
-        yard.sh("git -C lab ls-files schemas"),
-        "schemas/image.json\nschemas/recipe.json\nschemas/role.json"
-    );
+    assert_eq!(yard.sh("git -C lab ls-files schemas"), "schemas/image.json\nschemas/recipe.json\nschemas/role.json");
     let error = lab::init(&yard.path("lab"), &[]).unwrap_err();
     assert_has(&format!("{error:#}"), "the folder is not empty");
 }
@@ -115,10 +105,7 @@ fn a_commit_reads_like_its_folder() {
     let version = |catalog: &Catalog| catalog.role("web").unwrap().unwrap().version.clone();
     assert_eq!(version(&from_git), version(&from_dir));
     assert_eq!((from_git.commit, &*from_dir.commit), (yard.head(), ""));
-    assert_eq!(
-        yard.mirror(yard.local("lab")).last_fetched(),
-        Some(yard.head())
-    );
+    assert_eq!(yard.mirror(yard.local("lab")).last_fetched(), Some(yard.head()));
 }
 
 #[test]
@@ -162,10 +149,7 @@ fn local_failures_say_what_to_do() {
         )
     );
     assert_has(&yard.failure(yard.local("empty")), "no branches yet");
-    assert_has(
-        &yard.failure(yard.local("missing")),
-        "check that the path is a git repository",
-    );
+    assert_has(&yard.failure(yard.local("missing")), "check that the path is a git repository");
 }
 
 const HTTPS_SERVER: &str = r#"
@@ -215,23 +199,14 @@ impl Drop for Server {
 #[test]
 fn https_with_a_private_ca_and_a_password() {
     let yard = Yard::new();
-    yard.sh(
-        "new='openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes'
+    yard.sh("new='openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes'
          $new -subj /CN=ca -keyout ca.key -out ca.pem
          $new -subj /CN=127.0.0.1 -keyout server.key -out server.pem -CA ca.pem -CAkey ca.key \
-            -addext subjectAltName=IP:127.0.0.1",
-    );
+            -addext subjectAltName=IP:127.0.0.1");
     let mut python = Command::new("python3");
-    python
-        .args(["-c", HTTPS_SERVER])
-        .current_dir(yard.path(""))
-        .stdout(Stdio::piped());
+    python.args(["-c", HTTPS_SERVER]).current_dir(yard.path("")).stdout(Stdio::piped());
     let mut server = Server(python.spawn().unwrap());
-    let port = BufReader::new(server.0.stdout.take().unwrap())
-        .lines()
-        .next()
-        .unwrap()
-        .unwrap();
+    let port = BufReader::new(server.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
     let good = Remote {
         username: Some("ci".into()),
         password: Some("sesame".into()),
@@ -239,17 +214,8 @@ fn https_with_a_private_ca_and_a_password() {
         ..remote(&format!("https://127.0.0.1:{port}/lab"))
     };
 
-    assert_has(
-        &yard.failure(Remote {
-            ca: None,
-            ..good.clone()
-        }),
-        "set `ca`",
-    );
-    let no_password = Remote {
-        password: None,
-        ..good.clone()
-    };
+    assert_has(&yard.failure(Remote { ca: None, ..good.clone() }), "set `ca`");
+    let no_password = Remote { password: None, ..good.clone() };
     assert_has(&yard.failure(no_password), "set `username` and `password`");
     let wrong = yard.failure(Remote {
         url: format!("https://ci:hunter1@127.0.0.1:{port}/lab"),
@@ -276,10 +242,7 @@ fn serve_ssh(config: &Path) -> u16 {
             let socket = OwnedFd::from(stream.unwrap());
             let mut sshd = Command::new("/usr/sbin/sshd");
             sshd.args(["-i", "-e", "-f"]).arg(&config);
-            sshd.stdin(socket.try_clone().unwrap())
-                .stdout(socket)
-                .status()
-                .unwrap();
+            sshd.stdin(socket.try_clone().unwrap()).stdout(socket).status().unwrap();
         }
     });
     port
@@ -301,21 +264,12 @@ fn ssh_with_a_key_and_a_verified_host() {
         username: Some(yard.sh("id -un")),
         ssh_key: Some(yard.path("client")),
         known_hosts: Some(yard.path("host.known")),
-        ..remote(&format!(
-            "ssh://127.0.0.1:{port}{}",
-            yard.path("lab").display()
-        ))
+        ..remote(&format!("ssh://127.0.0.1:{port}{}", yard.path("lab").display()))
     };
 
     yard.assert_follows(good.clone());
     for known_hosts in [None, Some(yard.path("stranger.known"))] {
-        assert_has(
-            &yard.failure(Remote {
-                known_hosts,
-                ..good.clone()
-            }),
-            "verify the key",
-        );
+        assert_has(&yard.failure(Remote { known_hosts, ..good.clone() }), "verify the key");
     }
     let ssh_key = Some(yard.path("stranger"));
     assert_has(&yard.failure(Remote { ssh_key, ..good }), "set `ssh_key`");

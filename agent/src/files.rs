@@ -140,21 +140,21 @@ pub fn matcher(glob: &str) -> Result<globset::GlobMatcher, globset::Error> {
 }
 
 /// Unpacks into `path`; a `single` tree of that name becomes `path` unless that is a folder.
-pub fn unpack(archive: impl Read, path: &Path, single: Option<&str>) -> io::Result<()> {
-    let unpack = || {
-        let mut archive = tar::Archive::new(archive);
+pub fn unpack(mut archive: impl Read, path: &Path, single: Option<&str>) -> io::Result<()> {
+    let mut unpack = || {
         let names_folder = path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
-        let (Some(name), Some(parent), false) = (single, path.parent(), names_folder) else {
-            fs::create_dir_all(path)?;
-            return archive.unpack(path);
+        let (Some(name), Some(parent), false) = (single.filter(|name| *name != "."), path.parent(), names_folder)
+        else {
+            return unpack_into(&mut archive, path, single);
         };
+        // Beside its place, so that a copy that fails leaves what was there.
         let staging = parent.join(format!(
             ".benchyard-{}-{}",
             std::process::id(),
             path.file_name().unwrap_or_default().display()
         ));
-        let moved = archive.unpack(&staging).and_then(|()| fs::rename(staging.join(name), path));
-        fs::remove_dir_all(&staging).and(moved)
+        let moved = unpack_into(&mut archive, &staging, single).and_then(|()| fs::rename(staging.join(name), path));
+        moved.and(fs::remove_dir_all(&staging))
     };
     // The tar crate keeps the real cause one level down.
     let with_cause = |error: io::Error| match std::error::Error::source(&error) {
@@ -164,9 +164,38 @@ pub fn unpack(archive: impl Read, path: &Path, single: Option<&str>) -> io::Resu
     unpack().map_err(with_cause).tried(|| format!("unpack into {}", path.display()))
 }
 
+fn unpack_into(archive: &mut impl Read, folder: &Path, single: Option<&str>) -> io::Result<()> {
+    fs::create_dir_all(folder)?;
+    let mut entries = tar::Archive::new(&mut *archive);
+    let mut folders = Vec::new();
+    for entry in entries.entries()? {
+        let mut entry = entry?;
+        // Whoever asked for one name must not be sent another.
+        if let Some(name) = single.filter(|name| *name != ".")
+            && !(entry.path()?.starts_with(name)
+                && entry.link_name()?.is_none_or(|to| entry.header().entry_type().is_symlink() || to.starts_with(name)))
+        {
+            return Err(io::Error::other(format!(
+                "the archive holds {}, which is not part of {name}",
+                entry.path()?.display()
+            )));
+        }
+        match entry.header().entry_type().is_dir() {
+            true => folders.push(entry),
+            false => _ = entry.unpack_in(folder)?,
+        }
+    }
+    // Last, and from the inside out, because a folder may be read-only.
+    folders.iter_mut().rev().try_for_each(|entry| entry.unpack_in(folder).map(drop))?;
+    drop(folders);
+    // A sender that failed says so only after the archive's end.
+    io::copy(archive, &mut io::sink()).map(drop)
+}
+
 /// The name under which [`pack`] stores `path`.
 pub fn packed_name(path: &Path) -> &str {
-    path.file_name().and_then(|name| name.to_str()).unwrap_or(".")
+    let contents_only = path.as_os_str().as_encoded_bytes().ends_with(b"/.");
+    path.file_name().and_then(|name| name.to_str()).filter(|_| !contents_only).unwrap_or(".")
 }
 
 /// Archives a file or a tree. Links inside it stay links.

@@ -95,12 +95,9 @@ impl Agent {
             }
             Request::Unpack { path, single } => {
                 let (from, mut to) = tokio::io::split(stream);
-                let mut archive =
+                let archive =
                     SyncIoBridge::new(StreamReader::new(Box::pin(futures_util::StreamExt::fuse(frame::body(from)))));
-                let unpacked = spawn_blocking(move || {
-                    files::unpack(&mut archive, path.as_ref(), single.as_deref())?;
-                    io::copy(&mut archive, &mut io::sink()).map(drop)
-                });
+                let unpacked = spawn_blocking(move || files::unpack(archive, path.as_ref(), single.as_deref()));
                 reply(&mut to, unpacked.await?).await
             }
             Request::Pack { path } => {

@@ -46,11 +46,7 @@ pub fn role(
         let found = library.images.find(file.image.as_ref()?);
         found.map_err(|problem| problems.push(problem)).ok()
     });
-    problems.extend(
-        image
-            .iter()
-            .flat_map(|image| image.problems.iter().cloned()),
-    );
+    problems.extend(image.iter().flat_map(|image| image.problems.iter().cloned()));
     let image = image.and_then(|image| image.value.clone());
 
     let mut attributes = Attributes::new();
@@ -60,9 +56,7 @@ pub fn role(
     }
     // Another crate may turn on serde_json's `preserve_order`; key order must not count.
     attributes.sort_keys();
-    attributes
-        .values_mut()
-        .for_each(serde_json::Value::sort_all_objects);
+    attributes.values_mut().for_each(serde_json::Value::sort_all_objects);
 
     let recipe_reads = recipes.order.iter().flat_map(|recipe| &recipe.reads);
     let mut paths: BTreeSet<_> = recipe_reads.map(String::as_str).collect();
@@ -87,11 +81,7 @@ pub fn role(
         version: version::of_role(file, &image, &recipes.order, &values),
         description: file.description.clone(),
         image,
-        recipes: recipes
-            .order
-            .iter()
-            .map(|file| file.recipe.clone())
-            .collect(),
+        recipes: recipes.order.iter().map(|file| file.recipe.clone()).collect(),
         attributes,
         runs_on: file.runs_on.clone(),
         size: file.size,
@@ -100,10 +90,7 @@ pub fn role(
         ready_timeout: file.ready_timeout,
         boot_timeout: file.boot_timeout,
         pool: match swap {
-            Some(_) => PoolSize {
-                warm: 0,
-                ..file.pool
-            },
+            Some(_) => PoolSize { warm: 0, ..file.pool },
             None => file.pool,
         },
         snapshot: file.snapshot,

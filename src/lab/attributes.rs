@@ -23,15 +23,10 @@ fn json(node: &Node) -> Json {
     match &node.value {
         Value::Null => Json::Null,
         Value::Scalar(_, Scalar::Bool(value)) => Json::Bool(*value),
-        Value::Scalar(text, Scalar::Number) => {
-            faithful_number(text).map_or_else(|| text.as_str().into(), Json::Number)
-        }
+        Value::Scalar(text, Scalar::Number) => faithful_number(text).map_or_else(|| text.as_str().into(), Json::Number),
         Value::Scalar(text, _) => text.as_str().into(),
         Value::List(items) => items.iter().map(json).collect(),
-        Value::Map(entries) => entries
-            .iter()
-            .map(|(key, node)| (key.text.clone(), json(node)))
-            .collect(),
+        Value::Map(entries) => entries.iter().map(|(key, node)| (key.text.clone(), json(node))).collect(),
     }
 }
 

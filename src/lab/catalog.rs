@@ -53,24 +53,11 @@ impl Catalog {
         for (name, entry) in &library.recipes.entries {
             recipes.enter(name, entry);
         }
-        let of_images = library
-            .images
-            .entries
-            .values()
-            .flat_map(|entry| &entry.problems);
-        let of_roles = roles
-            .values()
-            .filter_map(|role| role.as_ref().err())
-            .flatten();
+        let of_images = library.images.entries.values().flat_map(|entry| &entry.problems);
+        let of_roles = roles.values().filter_map(|role| role.as_ref().err()).flatten();
         let mut problems = recipes.problems;
         problems.extend(of_images.chain(of_roles).chain(&library.strays).cloned());
-        Ok(Self {
-            commit,
-            library,
-            roles,
-            variants: Mutex::default(),
-            problems: assemble::tidy(problems),
-        })
+        Ok(Self { commit, library, roles, variants: Mutex::default(), problems: assemble::tidy(problems) })
     }
 
     /// All problems, by place, each once.
@@ -96,13 +83,7 @@ impl Catalog {
         let role = (role, self.library.roles.entries.get(role)?);
         let image = (image, self.library.images.entries.get(image)?);
         let assemble = || assemble::role(&self.library, role, Some(image), &mut DryRun::default());
-        Some(
-            self.variants
-                .lock()
-                .entry(name.to_owned())
-                .or_insert_with(assemble)
-                .clone(),
-        )
+        Some(self.variants.lock().entry(name.to_owned()).or_insert_with(assemble).clone())
     }
 }
 

@@ -16,35 +16,16 @@ use super::render::{self, Scope};
 use super::{Facts, Image, ImageSource, Problem, Step, Template, version};
 use crate::yaml;
 
-pub const FACTS: &[&str] = &[
-    "arch",
-    "cpus",
-    "hostname",
-    "init",
-    "kernel",
-    "machine",
-    "memory",
-    "os",
-    "os_version",
-];
+pub const FACTS: &[&str] = &["arch", "cpus", "hostname", "init", "kernel", "machine", "memory", "os", "os_version"];
 
 /// Unknown facts and undeclared secrets are wrong in any role and under any condition.
-pub fn check_reserved(
-    template: &Template,
-    found: &[Read<'_>],
-    secrets: &[String],
-    report: &Report,
-) {
+pub fn check_reserved(template: &Template, found: &[Read<'_>], secrets: &[String], report: &Report) {
     for read in found {
         let mut parts = read.path.split('.');
         let message = match (parts.next(), parts.next()) {
-            (Some("facts"), Some(fact)) if !FACTS.contains(&fact) => {
-                yaml::unknown("fact", fact, FACTS)
-            }
+            (Some("facts"), Some(fact)) if !FACTS.contains(&fact) => yaml::unknown("fact", fact, FACTS),
             (Some("secrets"), Some(name)) if !secrets.iter().any(|secret| secret == name) => {
-                format!(
-                    "the secret `{name}` is not declared; only a step with `secrets: [{name}]` sees it"
-                )
+                format!("the secret `{name}` is not declared; only a step with `secrets: [{name}]` sees it")
             }
             _ => continue,
         };
@@ -59,16 +40,10 @@ pub struct DryRun {
 }
 
 impl DryRun {
-    pub fn check(
-        &mut self,
-        role: &Subject<'_>,
-        recipes: &[&RecipeFile],
-        ready: Option<&Template>,
-    ) -> Vec<Problem> {
+    pub fn check(&mut self, role: &Subject<'_>, recipes: &[&RecipeFile], ready: Option<&Template>) -> Vec<Problem> {
         let mut problems = Vec::new();
         for file in recipes {
-            let values =
-                version::of_attributes(role.attributes, file.reads.iter().map(String::as_str));
+            let values = version::of_attributes(role.attributes, file.reads.iter().map(String::as_str));
             let key = (file.recipe.name.clone(), values, role.debian);
             if self.passed.contains(&key) {
                 continue;
@@ -98,32 +73,19 @@ pub struct Subject<'a> {
 impl<'a> Subject<'a> {
     pub fn new(name: &'a str, attributes: &'a Attributes, image: Option<&Image>) -> Self {
         let debian = image.is_some_and(|image| matches!(image.source, ImageSource::Bootstrap(_)));
-        Self {
-            name,
-            attributes,
-            debian,
-            scopes: OnceCell::new(),
-        }
+        Self { name, attributes, debian, scopes: OnceCell::new() }
     }
 
     fn scopes(&self) -> &[Scope; 2] {
-        self.scopes
-            .get_or_init(|| samples(self.debian).map(|facts| Scope::of(self.attributes, &facts)))
+        self.scopes.get_or_init(|| samples(self.debian).map(|facts| Scope::of(self.attributes, &facts)))
     }
 
     fn step(&self, step: &Step) -> Vec<Problem> {
-        let secrets = step
-            .secrets
-            .iter()
-            .map(|name| (name.clone(), "1".to_owned()))
-            .collect();
-        let scopes = self
-            .scopes()
-            .each_ref()
-            .map(|scope| match step.secrets.as_slice() {
-                [] => scope.clone(),
-                _ => scope.with_secrets(&secrets),
-            });
+        let secrets = step.secrets.iter().map(|name| (name.clone(), "1".to_owned())).collect();
+        let scopes = self.scopes().each_ref().map(|scope| match step.secrets.as_slice() {
+            [] => scope.clone(),
+            _ => scope.with_secrets(&secrets),
+        });
         if let Some(when) = &step.when {
             let varies = varies(&reads::of_expression(&when.0.source));
             match scopes.each_ref().map(|scope| scope.try_holds(when)) {
@@ -135,22 +97,13 @@ impl<'a> Subject<'a> {
             }
         }
         let templates = step.templates().into_iter();
-        templates
-            .filter_map(|template| self.template(template, &scopes))
-            .collect()
+        templates.filter_map(|template| self.template(template, &scopes)).collect()
     }
 
     fn template(&self, template: &Template, [one, other]: &[Scope; 2]) -> Option<Problem> {
         let error = one.try_render(template).err()?;
-        other
-            .try_render(template)
-            .err()
-            .filter(|again| again.range() == error.range())?;
-        self.problem(
-            template,
-            &error,
-            varies(&reads::of_template(&template.source)),
-        )
+        other.try_render(template).err().filter(|again| again.range() == error.range())?;
+        self.problem(template, &error, varies(&reads::of_template(&template.source)))
     }
 
     fn problem(&self, template: &Template, error: &Error, varies: bool) -> Option<Problem> {
@@ -167,11 +120,7 @@ impl<'a> Subject<'a> {
         if (varies && by_value) || reserved {
             return None;
         }
-        let mend = if undefined {
-            self.mend(path)
-        } else {
-            String::new()
-        };
+        let mend = if undefined { self.mend(path) } else { String::new() };
         problem.message = format!("in the role `{}`, {}{mend}", self.name, problem.message);
         Some(problem)
     }
@@ -179,9 +128,7 @@ impl<'a> Subject<'a> {
     fn mend(&self, path: &str) -> String {
         let (depth, reached) = attributes::follow(self.attributes, path);
         let siblings = reached.map_or(Some(self.attributes), |value| value.as_object());
-        let siblings = siblings
-            .into_iter()
-            .flat_map(|map| map.keys().map(String::as_str));
+        let siblings = siblings.into_iter().flat_map(|map| map.keys().map(String::as_str));
         let missing = path.split('.').nth(depth).unwrap_or_default();
         match yaml::did_you_mean(missing, siblings) {
             mend if mend.is_empty() => "; set it under `attributes`".to_owned(),
@@ -192,9 +139,7 @@ impl<'a> Subject<'a> {
 
 /// Whether the outcome may differ from bench to bench.
 fn varies(found: &[Read<'_>]) -> bool {
-    found
-        .iter()
-        .any(|read| matches!(read.path.split('.').next(), Some("facts" | "secrets")))
+    found.iter().any(|read| matches!(read.path.split('.').next(), Some("facts" | "secrets")))
 }
 
 pub fn samples(debian: bool) -> [Facts; 2] {

@@ -25,11 +25,7 @@ impl Report {
     }
 
     pub fn root<'a>(&'a self, key: &'a str, node: &'a Node) -> Field<'a> {
-        Field {
-            key,
-            node,
-            report: self,
-        }
+        Field { key, node, report: self }
     }
 }
 
@@ -86,10 +82,7 @@ impl<'a> Field<'a> {
 
     pub fn name(self) -> Option<Name> {
         let text = self.text()?.to_owned();
-        Some(Name {
-            text,
-            place: self.node.place.clone(),
-        })
+        Some(Name { text, place: self.node.place.clone() })
     }
 
     pub fn boolean(self) -> Option<bool> {
@@ -125,10 +118,7 @@ impl<'a> Field<'a> {
     fn unchecked_template(self) -> Option<Template> {
         let mut place = self.node.place.clone();
         place.column += usize::from(matches!(self.node.value, Value::Scalar(_, Scalar::Quoted)));
-        Some(Template {
-            source: self.text()?.to_owned(),
-            place,
-        })
+        Some(Template { source: self.text()?.to_owned(), place })
     }
 
     /// A template that may be empty.
@@ -170,11 +160,7 @@ impl<'a> Field<'a> {
             Value::Null => &[],
             _ => return self.expected("a map of `key: value`"),
         };
-        Some(Fields {
-            whole: self,
-            entries,
-            misspelt: false,
-        })
+        Some(Fields { whole: self, entries, misspelt: false })
     }
 
     pub fn map(self, known: &[&str]) -> Option<Fields<'a>> {
@@ -207,9 +193,7 @@ impl<'a> Fields<'a> {
     }
 
     pub fn get(self, key: &str) -> Option<Field<'a>> {
-        self.iter()
-            .map(|(_, field)| field)
-            .find(|field| field.key == key)
+        self.iter().map(|(_, field)| field).find(|field| field.key == key)
     }
 
     pub fn has(self, key: &str) -> bool {

@@ -15,30 +15,22 @@ pub fn read(name: &str, root: Field<'_>) -> Option<Image> {
     let ready_made = fields.get("vm").or(fields.get("container"));
     let source = match (fields.get("bootstrap"), ready_made) {
         (Some(field), None) => ImageSource::Bootstrap(bootstrap(field)?),
-        (None, Some(_)) => ImageSource::ReadyMade {
-            vm: fields.read("vm", vm),
-            container: fields.read("container", container),
-        },
+        (None, Some(_)) => {
+            ImageSource::ReadyMade { vm: fields.read("vm", vm), container: fields.read("container", container) }
+        }
         (Some(_), Some(other)) => {
-            return other.refuse(format!(
-                "`bootstrap` already builds for VMs and containers; remove it or `{}`",
-                other.key
-            ));
+            return other
+                .refuse(format!("`bootstrap` already builds for VMs and containers; remove it or `{}`", other.key));
         }
         (None, None) => return fields.lacks("an image needs `bootstrap`, `vm` or `container`"),
     };
-    Some(Image {
-        name: name.to_owned(),
-        source,
-    })
+    Some(Image { name: name.to_owned(), source })
 }
 
 /// These words reach command lines, where a leading `-` would make them options.
 fn is_word(text: &str, also: &str) -> bool {
     text.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && text
-            .chars()
-            .all(|c| c.is_ascii_alphanumeric() || also.contains(c))
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || also.contains(c))
 }
 
 pub fn is_package(text: &str) -> bool {
@@ -56,10 +48,7 @@ fn bootstrap(field: Field<'_>) -> Option<Bootstrap> {
     let suite = suite.text_that(|text| is_word(text, "-."), "a suite, such as `bookworm`")?;
     Some(Bootstrap {
         debian: suite.to_owned(),
-        packages: BTreeSet::from_iter(packages)
-            .into_iter()
-            .map(str::to_owned)
-            .collect(),
+        packages: BTreeSet::from_iter(packages).into_iter().map(str::to_owned).collect(),
     })
 }
 
@@ -74,12 +63,7 @@ fn vm(field: Field<'_>) -> Option<VmImage> {
         }
     }
     let disk = located(fields, "disk")?;
-    Some(VmImage {
-        disk,
-        kernel,
-        initrd,
-        cmdline,
-    })
+    Some(VmImage { disk, kernel, initrd, cmdline })
 }
 
 fn boot_file(field: Field<'_>) -> Option<Download> {
@@ -115,9 +99,7 @@ fn located(fields: Fields<'_>, key: &str) -> Option<Download> {
 
 fn download(location: Field<'_>, sha256: Option<Field<'_>>, mend: &str) -> Option<Download> {
     let is_url = |text: &str| {
-        let rest = text
-            .strip_prefix("https://")
-            .or(text.strip_prefix("http://"));
+        let rest = text.strip_prefix("https://").or(text.strip_prefix("http://"));
         rest.is_some_and(|rest| !rest.is_empty() && !rest.contains(char::is_whitespace))
     };
     let is_sum = |text: &str| text.len() == 64 && text.bytes().all(|b| b.is_ascii_hexdigit());
@@ -129,8 +111,5 @@ fn download(location: Field<'_>, sha256: Option<Field<'_>>, mend: &str) -> Optio
     if is_url(text) && sha256.is_none() {
         return location.refuse(format!("a URL needs a checksum; {mend}"));
     }
-    Some(Download {
-        location: text.to_owned(),
-        sha256: sum.map(str::to_ascii_lowercase),
-    })
+    Some(Download { location: text.to_owned(), sha256: sum.map(str::to_ascii_lowercase) })
 }

@@ -15,20 +15,14 @@ pub fn init(dir: &Path, files: &[(&str, &[u8])]) -> Result<()> {
 
 fn create(dir: &Path, files: &[(&str, &[u8])]) -> Result<()> {
     for (path, _) in files {
-        let inside = Path::new(path)
-            .components()
-            .all(|part| matches!(part, Component::Normal(_)));
+        let inside = Path::new(path).components().all(|part| matches!(part, Component::Normal(_)));
         ensure!(inside, "`{path}` is not a path inside the lab");
     }
     fs::create_dir_all(dir)?;
-    ensure!(
-        dir.read_dir()?.next().is_none(),
-        "the folder is not empty; name a new or empty one"
-    );
+    ensure!(dir.read_dir()?.next().is_none(), "the folder is not empty; name a new or empty one");
 
     let _git = libgit::enter();
-    let repository =
-        Repository::init_opts(dir, RepositoryInitOptions::new().initial_head("main")?)?;
+    let repository = Repository::init_opts(dir, RepositoryInitOptions::new().initial_head("main")?)?;
     let mut index = repository.index()?;
     let mut add = |path: &str, bytes: &[u8]| -> Result<()> {
         let file = dir.join(path);
@@ -44,16 +38,7 @@ fn create(dir: &Path, files: &[(&str, &[u8])]) -> Result<()> {
     }
     index.write()?;
     let tree = repository.find_tree(index.write_tree()?)?;
-    let author = repository
-        .signature()
-        .or_else(|_| Signature::now("Benchyard", "benchyard@localhost"))?;
-    repository.commit(
-        Some("HEAD"),
-        &author,
-        &author,
-        "Start the lab\n",
-        &tree,
-        &[],
-    )?;
+    let author = repository.signature().or_else(|_| Signature::now("Benchyard", "benchyard@localhost"))?;
+    repository.commit(Some("HEAD"), &author, &author, "Start the lab\n", &tree, &[])?;
     Ok(())
 }

@@ -15,9 +15,8 @@ const SILENCE_TIMEOUT_MS: c_int = 60_000;
 static SETTINGS: LazyLock<RwLock<()>> = LazyLock::new(|| {
     // SAFETY: nobody is inside libgit2 before this lock exists.
     let set = unsafe {
-        git2::opts::set_server_connect_timeout_in_milliseconds(CONNECT_TIMEOUT_MS).and(
-            git2::opts::set_server_timeout_in_milliseconds(SILENCE_TIMEOUT_MS),
-        )
+        git2::opts::set_server_connect_timeout_in_milliseconds(CONNECT_TIMEOUT_MS)
+            .and(git2::opts::set_server_timeout_in_milliseconds(SILENCE_TIMEOUT_MS))
     };
     set.expect("libgit2 refuses only negative time-outs");
     RwLock::new(())
@@ -29,12 +28,7 @@ pub fn enter() -> RwLockReadGuard<'static, ()> {
 
 /// Adds a CA to those that every later fetch of this process trusts.
 pub fn trust(ca: &Path) -> Result<()> {
-    let context = || {
-        format!(
-            "can't use {} as `ca`; it must hold PEM certificates",
-            ca.display()
-        )
-    };
+    let context = || format!("can't use {} as `ca`; it must hold PEM certificates", ca.display());
     std::fs::File::open(ca).with_context(context)?;
     let _alone = SETTINGS.write();
     // SAFETY: the write lock keeps everyone else out of libgit2.
@@ -58,16 +52,10 @@ unsafe extern "C" {
 impl OtherHome {
     pub fn enter(home: &Path) -> Result<Self> {
         let path = CString::new(home.as_os_str().as_bytes())?;
-        let guard = Self {
-            _alone: SETTINGS.write(),
-        };
+        let guard = Self { _alone: SETTINGS.write() };
         // SAFETY: the option takes one C string and copies it, and we hold the write lock.
         let status = unsafe { git_libgit2_opts(GIT_OPT_SET_HOMEDIR, path.as_ptr()) };
-        ensure!(
-            status == 0,
-            "libgit2 refuses {} as its home",
-            home.display()
-        );
+        ensure!(status == 0, "libgit2 refuses {} as its home", home.display());
         Ok(guard)
     }
 }

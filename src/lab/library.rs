@@ -42,8 +42,7 @@ impl<T> Shelf<T> {
                 let file = if kind == "recipe" { "/recipe" } else { "" };
                 mend = format!("; add `{kind}s/{text}{file}.yaml`");
             }
-            name.place
-                .problem(format!("there is no {kind} `{text}`{mend}"))
+            name.place.problem(format!("there is no {kind} `{text}`{mend}"))
         })
     }
 }
@@ -59,10 +58,7 @@ pub struct Library {
 impl Library {
     pub fn load(source: &dyn Source) -> Result<Self> {
         let files = Files::new(source);
-        let mut loader = Loader {
-            files: &files,
-            strays: Vec::new(),
-        };
+        let mut loader = Loader { files: &files, strays: Vec::new() };
         Ok(Self {
             images: loader.shelf("image", |name, root| image::read(name, root).map(Arc::new))?,
             recipes: loader.shelf("recipe", |name, root| recipe::read(name, root, &files))?,
@@ -75,9 +71,7 @@ impl Library {
 pub fn is_name(text: &str) -> bool {
     (1..=64).contains(&text.len())
         && !text.starts_with(['-', '.'])
-        && text
-            .chars()
-            .all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
 }
 
 fn yaml_stem(file: &str) -> Option<&str> {
@@ -94,11 +88,7 @@ struct Loader<'a> {
 }
 
 impl Loader<'_> {
-    fn shelf<T>(
-        &mut self,
-        kind: &'static str,
-        read: impl Fn(&str, Field<'_>) -> Option<T>,
-    ) -> Result<Shelf<T>> {
+    fn shelf<T>(&mut self, kind: &'static str, read: impl Fn(&str, Field<'_>) -> Option<T>) -> Result<Shelf<T>> {
         let mut entries = BTreeMap::new();
         for (name, claims) in self.claims(kind)? {
             let report = Report::default();
@@ -109,13 +99,7 @@ impl Loader<'_> {
                     None
                 }
             };
-            entries.insert(
-                name,
-                Entry {
-                    value,
-                    problems: report.into_problems(),
-                },
-            );
+            entries.insert(name, Entry { value, problems: report.into_problems() });
         }
         Ok(Shelf { kind, entries })
     }
@@ -125,45 +109,29 @@ impl Loader<'_> {
         let mut all = BTreeMap::<String, Claims>::new();
         // Reading a linked `roles` as an empty one would delete every role.
         match self.files.list("")?.get(&folder) {
-            Some(found) => ensure!(
-                *found == Kind::Folder,
-                "`{folder}` {}",
-                found.instead_of("folder")
-            ),
+            Some(found) => ensure!(*found == Kind::Folder, "`{folder}` {}", found.instead_of("folder")),
             None => return Ok(all),
         }
         let listing = self.files.list(&folder)?;
-        ensure!(
-            listing.len() <= MAX_ENTRIES,
-            "`{folder}` has over {MAX_ENTRIES} entries; remove some"
-        );
+        ensure!(listing.len() <= MAX_ENTRIES, "`{folder}` has over {MAX_ENTRIES} entries; remove some");
         for (file, found) in listing.iter().filter(|(file, _)| !file.starts_with('.')) {
             let path = format!("{folder}/{file}");
-            let mut stray =
-                |message: String| self.strays.push(Place::start_of(&path).problem(message));
+            let mut stray = |message: String| self.strays.push(Place::start_of(&path).problem(message));
             let (name, claims) = match (kind == "recipe", found, yaml_stem(file)) {
                 (true, Kind::Folder, _) => {
                     let inside = self.files.list(&path)?;
-                    let claims = inside
-                        .iter()
-                        .filter(|(file, _)| yaml_stem(file) == Some("recipe"));
+                    let claims = inside.iter().filter(|(file, _)| yaml_stem(file) == Some("recipe"));
                     let claims = claims.map(|(file, found)| (format!("{path}/{file}"), *found));
                     (file.as_str(), claims.collect())
                 }
                 (true, Kind::File, Some(stem)) => {
-                    stray(format!(
-                        "a recipe is a folder; move this to `recipes/{stem}/recipe.yaml`"
-                    ));
+                    stray(format!("a recipe is a folder; move this to `recipes/{stem}/recipe.yaml`"));
                     continue;
                 }
-                (true, Kind::Link | Kind::Other, _) => {
-                    (file.as_str(), vec![(path.clone(), *found)])
-                }
+                (true, Kind::Link | Kind::Other, _) => (file.as_str(), vec![(path.clone(), *found)]),
                 (false, _, Some(stem)) => (stem, vec![(path.clone(), *found)]),
                 (false, Kind::Folder, None) => {
-                    stray(format!(
-                        "folders in `{folder}` aren't read; write `{folder}/NAME.yaml`"
-                    ));
+                    stray(format!("folders in `{folder}` aren't read; write `{folder}/NAME.yaml`"));
                     continue;
                 }
                 (_, _, None) => continue,
@@ -184,22 +152,15 @@ impl Loader<'_> {
         match claims.as_slice() {
             [(path, Kind::File)] => {
                 let bytes = self.files.read(path, yaml::MAX_BYTES as u64);
-                node::parse(
-                    path,
-                    &bytes.map_err(|why| refuse(path, format!("the file {why}")))?,
-                )
+                node::parse(path, &bytes.map_err(|why| refuse(path, format!("the file {why}")))?)
             }
             [(path, found)] => Err(refuse(path, format!("this {}", found.instead_of(kind)))),
-            [(first, _), (second, _), ..] => Err(refuse(
-                second,
-                format!("`{first}` defines the {kind} `{name}` too; remove one"),
-            )),
+            [(first, _), (second, _), ..] => {
+                Err(refuse(second, format!("`{first}` defines the {kind} `{name}` too; remove one")))
+            }
             [] => {
                 let path = format!("recipes/{name}/recipe.yaml");
-                Err(refuse(
-                    &path,
-                    "the file is missing; add it, or remove the folder".into(),
-                ))
+                Err(refuse(&path, "the file is missing; add it, or remove the folder".into()))
             }
         }
     }

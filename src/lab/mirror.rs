@@ -51,9 +51,7 @@ impl Mirror {
         let _git = libgit::enter();
         let repository = Repository::init_bare(&self.dir)?;
         // A redirect to another host would be offered our password.
-        Ok(repository
-            .config()?
-            .set_bool("http.followRedirects", false)?)
+        Ok(repository.config()?.set_bool("http.followRedirects", false)?)
     }
 
     /// Makes us the only writer. The kernel frees this lock when a process dies, so any lock file
@@ -63,11 +61,7 @@ impl Mirror {
         let file = File::create(self.dir.join("benchyard-writer"))?;
         file.lock()?;
         for folder in ["", "refs/fetched", "refs/kept", "objects/pack"] {
-            for entry in fs::read_dir(self.dir.join(folder))
-                .into_iter()
-                .flatten()
-                .flatten()
-            {
+            for entry in fs::read_dir(self.dir.join(folder)).into_iter().flatten().flatten() {
                 let name = entry.file_name().to_string_lossy().into_owned();
                 if name.ends_with(".lock") || name.starts_with("pack_git2_") {
                     fs::remove_file(entry.path())?;
@@ -84,9 +78,7 @@ impl Mirror {
     /// Fetches the branch and returns its commit. If that is here already, only refs are listed.
     pub fn fetch(&self) -> Result<String> {
         let head = self.try_fetch();
-        Ok(head
-            .with_context(|| format!("can't fetch {:?}", self.remote))?
-            .to_string())
+        Ok(head.with_context(|| format!("can't fetch {:?}", self.remote))?.to_string())
     }
 
     fn try_fetch(&self) -> Result<Oid> {
@@ -94,26 +86,15 @@ impl Mirror {
         if let Some(ca) = &self.remote.ca {
             libgit::trust(ca)?;
         }
-        if let Some(key) = self
-            .remote
-            .ssh_key
-            .as_ref()
-            .filter(|_| self.remote.is_ssh())
-        {
-            File::open(key)
-                .with_context(|| format!("can't read `ssh_key` at {}", key.display()))?;
+        if let Some(key) = self.remote.ssh_key.as_ref().filter(|_| self.remote.is_ssh()) {
+            File::open(key).with_context(|| format!("can't read `ssh_key` at {}", key.display()))?;
         }
-        let Some(known_hosts) = self
-            .remote
-            .known_hosts
-            .as_ref()
-            .filter(|_| self.remote.is_ssh())
-        else {
+        let Some(known_hosts) = self.remote.known_hosts.as_ref().filter(|_| self.remote.is_ssh()) else {
             let _git = libgit::enter();
             return self.update();
         };
-        let hosts = fs::read(known_hosts)
-            .with_context(|| format!("can't read `known_hosts` at {}", known_hosts.display()))?;
+        let hosts =
+            fs::read(known_hosts).with_context(|| format!("can't read `known_hosts` at {}", known_hosts.display()))?;
         let home = self.dir.join("home");
         fs::create_dir_all(home.join(".ssh"))
             .and_then(|()| fs::write(home.join(".ssh/known_hosts"), hosts))
@@ -129,15 +110,11 @@ impl Mirror {
         if previous == Some(head) {
             return Ok(head);
         }
-        repository
-            .find_commit(head)
-            .context("the branch's commit didn't arrive; try again")?;
+        repository.find_commit(head).context("the branch's commit didn't arrive; try again")?;
         // After a force-push nothing leads to the former commit, and `git gc` would drop it.
         if let Some(previous) = previous
             && repository.find_commit(previous).is_ok()
-            && !repository
-                .graph_descendant_of(head, previous)
-                .unwrap_or(false)
+            && !repository.graph_descendant_of(head, previous).unwrap_or(false)
         {
             repository.reference(&format!("refs/kept/{previous}"), previous, true, "replaced")?;
         }
@@ -149,16 +126,12 @@ impl Mirror {
         let settings = &self.remote;
         let explain = |error: git2::Error| settings.explain(&error);
         let proxy = || settings.proxy_options().map_err(explain);
-        let mut remote = repository
-            .remote_anonymous(&settings.url)
-            .map_err(explain)?;
-        let mut connection = remote
-            .connect_auth(Direction::Fetch, Some(settings.callbacks()), Some(proxy()?))
-            .map_err(explain)?;
+        let mut remote = repository.remote_anonymous(&settings.url).map_err(explain)?;
+        let mut connection =
+            remote.connect_auth(Direction::Fetch, Some(settings.callbacks()), Some(proxy()?)).map_err(explain)?;
         let heads = connection.list().map_err(explain)?.iter();
-        let branches: Vec<_> = heads
-            .filter_map(|head| Some((head.name().strip_prefix("refs/heads/")?, head.oid())))
-            .collect();
+        let branches: Vec<_> =
+            heads.filter_map(|head| Some((head.name().strip_prefix("refs/heads/")?, head.oid()))).collect();
         let Some(&(_, head)) = branches.iter().find(|(name, _)| *name == settings.branch) else {
             let names: Vec<_> = branches.iter().map(|(name, _)| *name).collect();
             bail!(missing_branch(&settings.branch, &names));
@@ -171,10 +144,7 @@ impl Mirror {
                 .download_tags(AutotagOption::None)
                 .follow_redirects(RemoteRedirect::None);
             let wanted = [format!("refs/heads/{}", settings.branch)];
-            connection
-                .remote()
-                .download(&wanted, Some(&mut options))
-                .map_err(explain)?;
+            connection.remote().download(&wanted, Some(&mut options)).map_err(explain)?;
         }
         Ok(head)
     }
@@ -182,11 +152,7 @@ impl Mirror {
     /// The commit that this URL and branch last gave, also before a restart.
     pub fn last_fetched(&self) -> Option<String> {
         let _git = libgit::enter();
-        let id = self
-            .repository()
-            .ok()?
-            .refname_to_id(&self.reference)
-            .ok()?;
+        let id = self.repository().ok()?.refname_to_id(&self.reference).ok()?;
         Some(id.to_string())
     }
 
@@ -196,10 +162,7 @@ impl Mirror {
         let repository = &self.repository()?;
         let read = || {
             let commit = repository.find_commit_by_prefix(commit)?;
-            let source = Commit {
-                repository,
-                tree: commit.tree()?,
-            };
+            let source = Commit { repository, tree: commit.tree()? };
             Catalog::load(&source, commit.id().to_string())
         };
         read().with_context(|| format!("can't read the lab at commit `{commit}`"))

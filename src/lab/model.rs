@@ -19,18 +19,11 @@ pub struct Place {
 impl Place {
     /// The beginning of a file.
     pub fn start_of(file: &str) -> Self {
-        Self {
-            file: file.into(),
-            line: 1,
-            column: 1,
-        }
+        Self { file: file.into(), line: 1, column: 1 }
     }
 
     pub fn problem(&self, message: impl Into<String>) -> Problem {
-        Problem {
-            place: self.clone(),
-            message: message.into(),
-        }
+        Problem { place: self.clone(), message: message.into() }
     }
 }
 
@@ -188,12 +181,7 @@ impl Step {
         let mut all = Vec::new();
         match &self.action {
             Action::Package(names) => all.extend(names),
-            Action::User {
-                name,
-                home,
-                shell,
-                groups,
-            } => {
+            Action::User { name, home, shell, groups } => {
                 all.push(name);
                 all.extend(home.iter().chain(shell).chain(groups));
             }
@@ -207,11 +195,7 @@ impl Step {
             }
             Action::Run(text) | Action::Restart(text) => all.push(text),
         }
-        if let Action::File {
-            content: Content::Rendered(content),
-            ..
-        } = &self.action
-        {
+        if let Action::File { content: Content::Rendered(content), .. } = &self.action {
             all.push(content);
         }
         all.extend(self.creates.iter().chain(&self.only_if).chain(&self.unless));

@@ -41,29 +41,17 @@ pub struct Name {
 pub fn parse(file: &str, bytes: &[u8]) -> Result<Node, Problem> {
     let problem = |error: yaml::Error| {
         let (line, column) = (error.line, error.column);
-        Place {
-            file: file.into(),
-            line,
-            column,
-        }
-        .problem(error.message)
+        Place { file: file.into(), line, column }.problem(error.message)
     };
     let text = yaml::decode(file, bytes).map_err(problem)?;
     let root = yaml::parse_decoded(file, &text).map_err(|mut error| {
         let line = text.lines().nth(error.line - 1).unwrap_or_default();
-        if [": {{", "- {{", "[{{", ", {{"]
-            .iter()
-            .any(|start| line.contains(start))
-        {
+        if [": {{", "- {{", "[{{", ", {{"].iter().any(|start| line.contains(start)) {
             error.message += "; a value that starts with `{{` needs quotes around it";
         }
         problem(error)
     })?;
-    Ok(Document {
-        file: file.into(),
-        text,
-    }
-    .node(root))
+    Ok(Document { file: file.into(), text }.node(root))
 }
 
 struct Document {
@@ -73,11 +61,7 @@ struct Document {
 
 impl Document {
     fn place(&self, at: Location) -> Place {
-        Place {
-            file: self.file.clone(),
-            line: (at.line() as usize).max(1),
-            column: (at.column() as usize).max(1),
-        }
+        Place { file: self.file.clone(), line: (at.line() as usize).max(1), column: (at.column() as usize).max(1) }
     }
 
     fn written(&self, at: Location) -> Option<&str> {
@@ -99,21 +83,12 @@ impl Document {
             Raw::Map(entries) => {
                 let entry = |(key, value): (Spanned<String>, _)| {
                     let place = self.place(key.defined);
-                    (
-                        Name {
-                            text: key.value,
-                            place,
-                        },
-                        self.node(value),
-                    )
+                    (Name { text: key.value, place }, self.node(value))
                 };
                 Value::Map(entries.into_iter().map(entry).collect())
             }
         };
-        Node {
-            place: self.place(raw.defined),
-            value,
-        }
+        Node { place: self.place(raw.defined), value }
     }
 }
 

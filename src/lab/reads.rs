@@ -50,12 +50,7 @@ pub fn scan_template(source: &str) -> Scan<'_> {
         } else if rest.starts_with(['{', '%']) {
             let first = found.reads.len();
             at = scan_code(source, at + 1, &mut found);
-            match found
-                .reads
-                .get(first)
-                .filter(|_| rest.starts_with('%'))
-                .map(|read| read.path)
-            {
+            match found.reads.get(first).filter(|_| rest.starts_with('%')).map(|read| read.path) {
                 Some("if") => outer.push(branches),
                 Some("elif") => branches += 1,
                 Some("endif") => branches = outer.pop().unwrap_or(0),
@@ -82,11 +77,7 @@ fn is_tag(rest: &str, word: &str) -> bool {
 /// Collects paths up to the `}` that ends the tag, and returns the offset after it.
 fn scan_code<'a>(source: &'a str, mut at: usize, found: &mut Scan<'a>) -> usize {
     let bytes = source.as_bytes();
-    let starts_word = |at: usize| {
-        bytes
-            .get(at)
-            .is_some_and(|b| b.is_ascii_alphabetic() || *b == b'_')
-    };
+    let starts_word = |at: usize| bytes.get(at).is_some_and(|b| b.is_ascii_alphabetic() || *b == b'_');
     let (mut depth, mut previous) = (0_usize, b' ');
     let mut operators = 0;
     while let Some(&byte) = bytes.get(at) {
@@ -114,10 +105,7 @@ fn scan_code<'a>(source: &'a str, mut at: usize, found: &mut Scan<'a>) -> usize 
                 operators += usize::from(matches!(word, "and" | "or" | "not" | "if" | "is" | "in"));
                 // After these come keys and filters, which are not variables.
                 if !matches!(previous, b'.' | b'|') {
-                    found.reads.push(Read {
-                        path: word,
-                        offset: start,
-                    });
+                    found.reads.push(Read { path: word, offset: start });
                 }
             }
             _ => operators += usize::from(b"+-*/%~.|([<>=".contains(&byte)),
@@ -144,10 +132,7 @@ mod tests {
             ("{# {{ a }} ' #}${#x} {{ b }} #}", "b"),
             ("{%- raw %}{{ ' a {% endraw -%}{{ b }}", "b"),
         ] {
-            let found: Vec<_> = super::of_template(source)
-                .iter()
-                .map(|read| read.path)
-                .collect();
+            let found: Vec<_> = super::of_template(source).iter().map(|read| read.path).collect();
             assert_eq!(found.join(" "), expected, "{source}");
         }
     }

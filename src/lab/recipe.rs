@@ -38,24 +38,14 @@ pub fn read(name: &str, root: Field<'_>, files: &Files<'_>) -> Option<RecipeFile
     if let Some(extra) = fields.read("steps", |steps| steps.items().nth(MAX_STEPS)) {
         return extra.refuse(format!("a recipe has at most {MAX_STEPS} steps; split it"));
     }
-    let mut folder = Folder {
-        path: format!("recipes/{name}"),
-        files,
-        verbatim: HashMap::new(),
-    };
+    let mut folder = Folder { path: format!("recipes/{name}"), files, verbatim: HashMap::new() };
     let steps = fields.list("steps", |item| step::read(item, &mut folder));
     let steps: Vec<_> = steps.into_iter().flatten().collect();
 
     let mut paths = BTreeSet::new();
     for step in &steps {
-        let in_when = step
-            .when
-            .iter()
-            .map(|when| (&when.0, reads::of_expression(&when.0.source)));
-        let in_rest = step
-            .templates()
-            .into_iter()
-            .map(|text| (text, reads::of_template(&text.source)));
+        let in_when = step.when.iter().map(|when| (&when.0, reads::of_expression(&when.0.source)));
+        let in_rest = step.templates().into_iter().map(|text| (text, reads::of_template(&text.source)));
         for (template, found) in in_when.chain(in_rest) {
             dry_run::check_reserved(template, &found, &step.secrets, root.report);
             paths.extend(found.iter().map(|read| read.path.to_owned()));
@@ -64,15 +54,10 @@ pub fn read(name: &str, root: Field<'_>, files: &Files<'_>) -> Option<RecipeFile
     Some(RecipeFile {
         misspelt: fields.misspelt,
         needs: fields.list("needs", Field::name),
-        attributes: fields
-            .read("attributes", attributes::read)
-            .unwrap_or_default(),
+        attributes: fields.read("attributes", attributes::read).unwrap_or_default(),
         reads: paths,
         digest: version::of_steps(&steps),
-        recipe: Arc::new(Recipe {
-            name: name.to_owned(),
-            steps,
-        }),
+        recipe: Arc::new(Recipe { name: name.to_owned(), steps }),
     })
 }
 
@@ -99,9 +84,7 @@ impl Folder<'_> {
     pub fn template(&self, source: Field<'_>) -> Option<Content> {
         let path = self.resolve("templates", source)?;
         let Ok(text) = String::from_utf8(self.load(&path, MAX_TEMPLATE, source)?) else {
-            return source.refuse(format!(
-                "`{path}` is not UTF-8; convert it, or copy it with `file`"
-            ));
+            return source.refuse(format!("`{path}` is not UTF-8; convert it, or copy it with `file`"));
         };
         let template = Template {
             // An editor's byte order mark would break a `#!` line.
@@ -115,10 +98,9 @@ impl Folder<'_> {
 
     fn load(&self, path: &str, limit: u64, source: Field<'_>) -> Option<Vec<u8>> {
         match self.files.read(path, limit) {
-            Ok(bytes) if bytes.starts_with(b"version https://git-lfs.github.com/spec/") => source
-                .refuse(format!(
-                    "`{path}` is a Git LFS pointer; commit the file itself"
-                )),
+            Ok(bytes) if bytes.starts_with(b"version https://git-lfs.github.com/spec/") => {
+                source.refuse(format!("`{path}` is a Git LFS pointer; commit the file itself"))
+            }
             Ok(bytes) => Some(bytes),
             Err(why) => source.refuse(format!("`{path}` {why}")),
         }
@@ -127,12 +109,8 @@ impl Folder<'_> {
     /// Walks down from the recipe's folder by listings, so that no link is ever followed.
     fn resolve(&self, start: &str, source: Field<'_>) -> Option<String> {
         let text = source.text()?;
-        let outside = || {
-            source.refuse(format!(
-                "`{text}` is outside the recipe; put the file in `{}/{start}/`",
-                self.path
-            ))
-        };
+        let outside =
+            || source.refuse(format!("`{text}` is outside the recipe; put the file in `{}/{start}/`", self.path));
         if text.starts_with('/') {
             return outside();
         }
@@ -152,9 +130,7 @@ impl Folder<'_> {
                 Kind::Folder => self.files.list(&path),
                 _ => return source.refuse(format!("`{path}` {}", kind.instead_of("folder"))),
             };
-            let entries = entries
-                .map_err(|error| source.complain(format!("{error:#}")))
-                .ok()?;
+            let entries = entries.map_err(|error| source.complain(format!("{error:#}"))).ok()?;
             let Some(found) = entries.get(part) else {
                 let mut mend = yaml::did_you_mean(part, entries.keys().map(String::as_str));
                 if mend.is_empty() {

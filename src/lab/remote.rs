@@ -41,10 +41,7 @@ impl Remote {
     pub(super) fn is_ssh(&self) -> bool {
         match self.url.split_once("://") {
             Some((scheme, _)) => scheme.contains("ssh"),
-            None => self
-                .url
-                .split_once(':')
-                .is_some_and(|(host, _)| !host.contains('/')),
+            None => self.url.split_once(':').is_some_and(|(host, _)| !host.contains('/')),
         }
     }
 
@@ -54,8 +51,7 @@ impl Remote {
 
     /// The part of the URL that may be secret. Over HTTPS, a lone user name is often a token.
     fn url_credentials(&self) -> Option<&str> {
-        user_info(&self.url)
-            .filter(|info| !self.is_local() && (info.contains(':') || !self.is_ssh()))
+        user_info(&self.url).filter(|info| !self.is_local() && (info.contains(':') || !self.is_ssh()))
     }
 
     pub(super) fn shown_url(&self) -> String {
@@ -66,16 +62,10 @@ impl Remote {
     }
 
     fn masked(&self, text: &str) -> String {
-        let in_urls = [
-            self.url_credentials(),
-            self.proxy.as_deref().and_then(user_info),
-        ];
+        let in_urls = [self.url_credentials(), self.proxy.as_deref().and_then(user_info)];
         let in_urls = in_urls.into_iter().flatten();
-        let in_urls =
-            in_urls.flat_map(|info| [info, info.split_once(':').map_or("", |pair| pair.1)]);
-        let secrets = in_urls
-            .chain(self.password.as_deref())
-            .filter(|secret| !secret.is_empty());
+        let in_urls = in_urls.flat_map(|info| [info, info.split_once(':').map_or("", |pair| pair.1)]);
+        let secrets = in_urls.chain(self.password.as_deref()).filter(|secret| !secret.is_empty());
         secrets.fold(text.to_owned(), |text, secret| text.replace(secret, "***"))
     }
 
@@ -92,10 +82,7 @@ impl Remote {
         let mut callbacks = RemoteCallbacks::new();
         // libgit2 asks again after each refusal, so each credential is offered once.
         let mut keys = self.ssh_keys().into_iter();
-        let mut password = self
-            .password
-            .as_deref()
-            .filter(|_| self.ssh_key.is_none() || !self.is_ssh());
+        let mut password = self.password.as_deref().filter(|_| self.ssh_key.is_none() || !self.is_ssh());
         callbacks.credentials(move |_, in_url, allowed| {
             let user = in_url.or(self.username.as_deref()).unwrap_or("git");
             if allowed.contains(CredentialType::USERNAME) {
@@ -106,10 +93,7 @@ impl Remote {
             {
                 return Cred::userpass_plaintext(user, password);
             }
-            match keys
-                .next()
-                .filter(|_| allowed.contains(CredentialType::SSH_KEY))
-            {
+            match keys.next().filter(|_| allowed.contains(CredentialType::SSH_KEY)) {
                 Some(Some(file)) => Cred::ssh_key(user, None, &file, self.password.as_deref()),
                 Some(None) => Cred::ssh_key_from_agent(user),
                 None => Err(git2::Error::new(
@@ -141,14 +125,9 @@ impl Remote {
 
     /// libgit2's reason without credentials, and what to do about it.
     pub(super) fn explain(&self, error: &git2::Error) -> anyhow::Error {
-        let known_hosts = self
-            .known_hosts
-            .clone()
-            .unwrap_or("~/.ssh/known_hosts".into());
+        let known_hosts = self.known_hosts.clone().unwrap_or("~/.ssh/known_hosts".into());
         let mend = match (error.code(), error.class()) {
-            (ErrorCode::Owner, _) => {
-                "run the server as its owner, or add it to git's `safe.directory`"
-            }
+            (ErrorCode::Owner, _) => "run the server as its owner, or add it to git's `safe.directory`",
             (ErrorCode::Certificate, _) if self.is_ssh() => &format!(
                 "verify the key that `ssh-keyscan` prints for the host, and add it to {}",
                 known_hosts.display()
@@ -175,19 +154,13 @@ mod tests {
     #[test]
     fn urls_are_shown_without_credentials() {
         for (url, shown) in [
-            (
-                "https://me:p@ss/w@example.com/lab",
-                "https://example.com/lab",
-            ),
+            ("https://me:p@ss/w@example.com/lab", "https://example.com/lab"),
             ("https://token@example.com/lab", "https://example.com/lab"),
             ("ssh://me:pass@example.com/lab", "ssh://example.com/lab"),
             ("git@example.com:lab.git", "git@example.com:lab.git"),
             ("/srv/a@b/lab", "/srv/a@b/lab"),
         ] {
-            let remote = Remote {
-                url: url.into(),
-                ..Remote::default()
-            };
+            let remote = Remote { url: url.into(), ..Remote::default() };
             assert_eq!(remote.shown_url(), shown);
         }
     }

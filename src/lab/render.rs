@@ -94,15 +94,10 @@ impl Scope {
     }
 
     pub(super) fn of(attributes: &Attributes, facts: &Facts) -> Self {
-        let mut shared: BTreeMap<_, _> = attributes
-            .iter()
-            .map(|(key, value)| (key.clone(), Value::from(Serde(value))))
-            .collect();
+        let mut shared: BTreeMap<_, _> =
+            attributes.iter().map(|(key, value)| (key.clone(), Value::from(Serde(value)))).collect();
         shared.insert("facts".to_owned(), Serde(facts).into());
-        let bare = Self {
-            shared: Arc::new(shared),
-            context: Value::UNDEFINED,
-        };
+        let bare = Self { shared: Arc::new(shared), context: Value::UNDEFINED };
         bare.with_secrets(&BTreeMap::new())
     }
 
@@ -110,20 +105,15 @@ impl Scope {
     pub fn with_secrets(&self, secrets: &BTreeMap<String, String>) -> Self {
         let mut context = BTreeMap::clone(&self.shared);
         context.insert("secrets".to_owned(), Serde(secrets).into());
-        Self {
-            shared: self.shared.clone(),
-            context: context.into(),
-        }
+        Self { shared: self.shared.clone(), context: context.into() }
     }
 
     pub fn render(&self, template: &Template) -> Result<String, Problem> {
-        self.try_render(template)
-            .map_err(|error| problem(template, &error))
+        self.try_render(template).map_err(|error| problem(template, &error))
     }
 
     pub fn holds(&self, condition: &Condition) -> Result<bool, Problem> {
-        self.try_holds(condition)
-            .map_err(|error| problem(&condition.0, &error))
+        self.try_holds(condition).map_err(|error| problem(&condition.0, &error))
     }
 
     pub(super) fn try_render(&self, template: &Template) -> Result<String, Error> {
@@ -132,16 +122,12 @@ impl Scope {
         }
         let source = template.source.replace(SHELL_LENGTH, STAND_IN);
         let mut output = Output(Vec::new());
-        ENGINE
-            .template_from_str(&source)?
-            .render_captured_to(self.context.clone(), &mut output)?;
+        ENGINE.template_from_str(&source)?.render_captured_to(self.context.clone(), &mut output)?;
         Ok(String::from_utf8_lossy(&output.0).replace(STAND_IN, SHELL_LENGTH))
     }
 
     pub(super) fn try_holds(&self, Condition(template): &Condition) -> Result<bool, Error> {
-        let value = ENGINE
-            .compile_expression(&template.source)?
-            .eval(self.context.clone())?;
+        let value = ENGINE.compile_expression(&template.source)?.eval(self.context.clone())?;
         if value.is_undefined() {
             let detail = format!("`{}` is undefined", template.source.trim());
             return Err(Error::new(ErrorKind::UndefinedError, detail));
@@ -188,42 +174,30 @@ pub fn check_template(template: &Template) -> Result<(), Problem> {
     }
     check_chains(template, &reads::scan_template(&template.source))?;
     let source = template.source.replace(SHELL_LENGTH, STAND_IN);
-    ENGINE
-        .template_from_str(&source)
-        .map(drop)
-        .map_err(|error| {
-            let mut problem = problem(template, &error);
-            problem.message += "; put literal braces between `{% raw %}` and `{% endraw %}`";
-            problem
-        })
+    ENGINE.template_from_str(&source).map(drop).map_err(|error| {
+        let mut problem = problem(template, &error);
+        problem.message += "; put literal braces between `{% raw %}` and `{% endraw %}`";
+        problem
+    })
 }
 
 pub fn check_condition(Condition(template): &Condition) -> Result<(), Problem> {
     if template.source.trim_start().starts_with("{{") {
-        return Err(template
-            .place
-            .problem("`when` is an expression already; remove `{{` and `}}`"));
+        return Err(template.place.problem("`when` is an expression already; remove `{{` and `}}`"));
     }
     check_chains(template, &reads::scan_expression(&template.source))?;
-    ENGINE
-        .compile_expression(&template.source)
-        .map(drop)
-        .map_err(|error| {
-            let mut problem = problem(template, &error);
-            problem.message += "; `when` takes a Jinja expression, and `only_if` a command";
-            problem
-        })
+    ENGINE.compile_expression(&template.source).map(drop).map_err(|error| {
+        let mut problem = problem(template, &error);
+        problem.message += "; `when` takes a Jinja expression, and `only_if` a command";
+        problem
+    })
 }
 
 /// The place of a byte of the template. The lines of a YAML block all start in one column.
 pub fn place_in(template: &Template, offset: usize) -> Place {
     let (lines, columns) = yaml::extent(template.source.get(..offset).unwrap_or_default());
     let Place { file, line, column } = template.place.clone();
-    Place {
-        file,
-        line: line + lines,
-        column: column + columns,
-    }
+    Place { file, line: line + lines, column: column + columns }
 }
 
 pub fn problem(template: &Template, error: &Error) -> Problem {

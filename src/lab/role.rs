@@ -29,11 +29,7 @@ pub const KEYS: &[&str] = &[
 pub const SIZE_KEYS: &[&str] = &["cpus", "memory", "disk"];
 pub const POOL_KEYS: &[&str] = &["warm", "max"];
 
-const DEFAULT_SIZE: Size = Size {
-    cpus: 1,
-    memory: 1 << 30,
-    disk: 10 << 30,
-};
+const DEFAULT_SIZE: Size = Size { cpus: 1, memory: 1 << 30, disk: 10 << 30 };
 const DEFAULT_POOL: PoolSize = PoolSize { warm: 0, max: None };
 const MAX_POOL: u32 = 100_000;
 
@@ -61,48 +57,33 @@ pub fn read(root: Field<'_>) -> Option<RoleFile> {
     let fields = root.map(KEYS)?;
     let image = fields.get("image");
     let image = image.or_else(|| fields.lacks("a role needs an image; add `image: NAME`"));
-    let timeout = |key, minutes| {
-        fields
-            .read(key, Field::duration)
-            .unwrap_or(Duration::from_mins(minutes))
-    };
+    let timeout = |key, minutes| fields.read(key, Field::duration).unwrap_or(Duration::from_mins(minutes));
     Some(RoleFile {
         misspelt: fields.misspelt,
-        description: fields
-            .read("description", Field::text)
-            .unwrap_or_default()
-            .to_owned(),
+        description: fields.read("description", Field::text).unwrap_or_default().to_owned(),
         image: image.and_then(Field::name),
         include: fields.list("include", Field::name),
         recipes: fields.list("recipes", Field::name),
-        attributes: fields
-            .read("attributes", attributes::read)
-            .unwrap_or_default(),
+        attributes: fields.read("attributes", attributes::read).unwrap_or_default(),
         runs_on: fields.list("runs_on", |item| {
             let what = "`vm`, `container` or a provider's name";
             item.text_that(is_name, what).map(str::to_owned)
         }),
-        size: fields
-            .read("size", |field| field.map(SIZE_KEYS))
-            .map_or(DEFAULT_SIZE, size),
+        size: fields.read("size", |field| field.map(SIZE_KEYS)).map_or(DEFAULT_SIZE, size),
         network: fields.read("network", network).unwrap_or(Network::Outbound),
         ready: fields.read("ready", Field::template),
         ready_timeout: timeout("ready_timeout", 2),
         boot_timeout: timeout("boot_timeout", 5),
         pool: fields.read("pool", pool).unwrap_or(DEFAULT_POOL),
         snapshot: fields.read("snapshot", Field::boolean).unwrap_or(true),
-        rebuild_every: fields.read("rebuild_every", |field| {
-            Some(field.at_least(Span(Duration::from_secs(1)))?.0)
-        }),
+        rebuild_every: fields.read("rebuild_every", |field| Some(field.at_least(Span(Duration::from_secs(1)))?.0)),
     })
 }
 
 fn size(fields: Fields<'_>) -> Size {
     let bytes = |key| Some(fields.get(key)?.at_least(ByteSize(16 << 20))?.0);
     Size {
-        cpus: fields
-            .read("cpus", |field| field.number(1..=1024))
-            .unwrap_or(DEFAULT_SIZE.cpus),
+        cpus: fields.read("cpus", |field| field.number(1..=1024)).unwrap_or(DEFAULT_SIZE.cpus),
         memory: bytes("memory").unwrap_or(DEFAULT_SIZE.memory),
         disk: bytes("disk").unwrap_or(DEFAULT_SIZE.disk),
     }
@@ -118,14 +99,10 @@ fn network(field: Field<'_>) -> Option<Network> {
 
 fn pool(field: Field<'_>) -> Option<PoolSize> {
     let fields = field.map(POOL_KEYS)?;
-    let warm = fields
-        .read("warm", |field| field.number(0..=MAX_POOL))
-        .unwrap_or(0);
+    let warm = fields.read("warm", |field| field.number(0..=MAX_POOL)).unwrap_or(0);
     let max = fields.read("max", |field| field.number(1..=MAX_POOL));
     if let Some(max) = max.filter(|max| warm > *max) {
-        return field.refuse(format!(
-            "`warm` is {warm}, but `max` is only {max}; raise `max`"
-        ));
+        return field.refuse(format!("`warm` is {warm}, but `max` is only {max}; raise `max`"));
     }
     Some(PoolSize { warm, max })
 }

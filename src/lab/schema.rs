@@ -9,16 +9,11 @@ use crate::units::{ByteSize, Span};
 /// Each schema's name and text.
 pub fn schemas() -> Vec<(&'static str, String)> {
     let document = |(name, mut schema): (&'static str, Schema)| {
-        schema.insert(
-            "$schema".into(),
-            json!("http://json-schema.org/draft-07/schema#"),
-        );
+        schema.insert("$schema".into(), json!("http://json-schema.org/draft-07/schema#"));
         schema.insert("title".into(), json!(format!("Benchyard {name}")));
         (name, format!("{:#}\n", schema.as_value()))
     };
-    [("image", image()), ("recipe", recipe()), ("role", role())]
-        .map(document)
-        .into()
+    [("image", image()), ("recipe", recipe()), ("role", role())].map(document).into()
 }
 
 fn object(properties: Value, required: &[&str]) -> Schema {

@@ -95,10 +95,7 @@ impl Source for Commit<'_> {
                 0o120_000 => Kind::Link,
                 _ => Kind::Other,
             };
-            (
-                String::from_utf8_lossy(entry.name_bytes()).into_owned(),
-                kind,
-            )
+            (String::from_utf8_lossy(entry.name_bytes()).into_owned(), kind)
         });
         Ok(entries.collect())
     }
@@ -108,11 +105,7 @@ impl Source for Commit<'_> {
     }
 
     fn read(&self, file: &str) -> Result<Vec<u8>> {
-        Ok(self
-            .repository
-            .find_blob(self.id(file)?)?
-            .content()
-            .to_vec())
+        Ok(self.repository.find_blob(self.id(file)?)?.content().to_vec())
     }
 }
 
@@ -125,11 +118,7 @@ pub struct Files<'a> {
 
 impl<'a> Files<'a> {
     pub fn new(source: &'a dyn Source) -> Self {
-        Self {
-            source,
-            listings: RefCell::default(),
-            left: Cell::new(MAX_TOTAL),
-        }
+        Self { source, listings: RefCell::default(), left: Cell::new(MAX_TOTAL) }
     }
 
     pub fn list(&self, folder: &str) -> Result<Rc<Listing>> {
@@ -146,19 +135,13 @@ impl<'a> Files<'a> {
     /// The error ends a sentence about the file.
     pub fn read(&self, file: &str, limit: u64) -> Result<Vec<u8>, String> {
         let unreadable = |error| format!("can't be read: {error:#}");
-        let too_much = |what, limit| {
-            format!(
-                "{what} {}; download large files in a `run` step",
-                ByteSize(limit)
-            )
-        };
+        let too_much = |what, limit| format!("{what} {}; download large files in a `run` step", ByteSize(limit));
         let size = self.source.size(file).map_err(unreadable)?;
         if size > limit {
             return Err(too_much("is larger than", limit));
         }
         let left = self.left.get().checked_sub(size);
-        self.left
-            .set(left.ok_or_else(|| too_much("takes the lab's files beyond", MAX_TOTAL))?);
+        self.left.set(left.ok_or_else(|| too_much("takes the lab's files beyond", MAX_TOTAL))?);
         self.source.read(file).map_err(unreadable)
     }
 }

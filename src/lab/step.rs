@@ -55,9 +55,7 @@ pub fn read(item: Field<'_>, folder: &mut Folder<'_>) -> Option<Vec<Step>> {
     let main = action_key(fields)?;
     let actions = actions(main, fields, folder);
     let template = |key| fields.read(key, Field::template);
-    let mut secrets = fields.list("secrets", |item| {
-        item.text_that(is_variable, VARIABLE).map(str::to_owned)
-    });
+    let mut secrets = fields.list("secrets", |item| item.text_that(is_variable, VARIABLE).map(str::to_owned));
     secrets.sort();
     secrets.dedup();
     let common = Step {
@@ -70,12 +68,8 @@ pub fn read(item: Field<'_>, folder: &mut Folder<'_>) -> Option<Vec<Step>> {
         user: template("user").filter(|_| main.key != "user"),
         cwd: template("cwd"),
         env: fields.read("env", env).unwrap_or_default(),
-        timeout: fields
-            .read("timeout", Field::duration)
-            .unwrap_or(Duration::from_mins(10)),
-        retries: fields
-            .read("retries", |field| field.number(0..=100))
-            .unwrap_or(0),
+        timeout: fields.read("timeout", Field::duration).unwrap_or(Duration::from_mins(10)),
+        retries: fields.read("retries", |field| field.number(0..=100)).unwrap_or(0),
         restart: match main.key {
             "restart" => Vec::new(),
             _ => fields.list("restart", Field::template),
@@ -87,21 +81,11 @@ pub fn read(item: Field<'_>, folder: &mut Folder<'_>) -> Option<Vec<Step>> {
     if fields.has("when") && common.when.is_none() {
         return None;
     }
-    Some(
-        actions?
-            .into_iter()
-            .map(|action| Step {
-                action,
-                ..common.clone()
-            })
-            .collect(),
-    )
+    Some(actions?.into_iter().map(|action| Step { action, ..common.clone() }).collect())
 }
 
 fn action_key(fields: Fields<'_>) -> Option<Field<'_>> {
-    let mut present = ACTIONS
-        .iter()
-        .filter_map(|(key, own)| Some((fields.get(key)?, *own)));
+    let mut present = ACTIONS.iter().filter_map(|(key, own)| Some((fields.get(key)?, *own)));
     let Some((main, own)) = present.next() else {
         let all = ACTIONS.map(|(key, _)| key).join(", ");
         return fields.lacks(&format!("a step needs an action, one of: {all}"));
@@ -117,14 +101,14 @@ fn action_key(fields: Fields<'_>) -> Option<Field<'_>> {
         let owners = ACTIONS.iter().filter(|(_, keys)| keys.contains(&key));
         let owners: Vec<_> = owners.map(|(owner, _)| *owner).collect();
         if !owners.is_empty() && !own.contains(&key) {
-            report.add(place.problem(format!(
-                "`{key}` has no meaning in a `{action}` step; it belongs to: {}",
-                owners.join(", ")
-            )));
+            report.add(
+                place.problem(format!(
+                    "`{key}` has no meaning in a `{action}` step; it belongs to: {}",
+                    owners.join(", ")
+                )),
+            );
         }
-        let guarded = ["creates", "only_if", "unless"]
-            .iter()
-            .any(|key| fields.has(key));
+        let guarded = ["creates", "only_if", "unless"].iter().any(|key| fields.has(key));
         if key == "user" && own.contains(&"owner") && !guarded {
             let message = "`user` says who runs commands, and here are none; did you mean `owner`?";
             report.add(place.problem(message));
@@ -135,11 +119,7 @@ fn action_key(fields: Fields<'_>) -> Option<Field<'_>> {
 
 fn actions(main: Field<'_>, fields: Fields<'_>, folder: &mut Folder<'_>) -> Option<Vec<Action>> {
     let template = |key| fields.read(key, Field::template);
-    let access = || Access {
-        owner: template("owner"),
-        group: template("group"),
-        mode: fields.read("mode", mode),
-    };
+    let access = || Access { owner: template("owner"), group: template("group"), mode: fields.read("mode", mode) };
     if matches!(main.key, "package" | "restart") && main.items().next().is_none() {
         return main.refuse(format!("`{}` is empty; name at least one", main.key));
     }
@@ -154,23 +134,14 @@ fn actions(main: Field<'_>, fields: Fields<'_>, folder: &mut Folder<'_>) -> Opti
             groups: fields.list("groups", Field::template),
             name: main.template()?,
         },
-        "directory" => Action::Directory {
-            access: access(),
-            path: path(main)?,
-        },
+        "directory" => Action::Directory { access: access(), path: path(main)? },
         "file" | "template" => {
             let (access, path) = (access(), path(main));
-            Action::File {
-                content: content(main.key, fields, folder)?,
-                path: path?,
-                access,
-            }
+            Action::File { content: content(main.key, fields, folder)?, path: path?, access }
         }
         "service" => Action::Service {
             command: template("command"),
-            restart_on_clone: fields
-                .read("restart_on_clone", Field::boolean)
-                .unwrap_or(false),
+            restart_on_clone: fields.read("restart_on_clone", Field::boolean).unwrap_or(false),
             name: main.template()?,
         },
         _ => Action::Run(main.template()?),
@@ -180,18 +151,13 @@ fn actions(main: Field<'_>, fields: Fields<'_>, folder: &mut Folder<'_>) -> Opti
 
 fn package(item: Field<'_>) -> Option<Template> {
     // A path installs a package file that an earlier step has put there.
-    let valid = |text: &str| {
-        !render::is_plain(text) || image::is_package(text.trim_start_matches(['.', '/']))
-    };
+    let valid = |text: &str| !render::is_plain(text) || image::is_package(text.trim_start_matches(['.', '/']));
     item.text_that(valid, image::PACKAGE)?;
     item.template()
 }
 
 fn path(field: Field<'_>) -> Option<Template> {
-    field.text_that(
-        |text| text.starts_with(['/', '{']),
-        "an absolute path; start it with `/`",
-    )?;
+    field.text_that(|text| text.starts_with(['/', '{']), "an absolute path; start it with `/`")?;
     field.template()
 }
 
@@ -201,9 +167,9 @@ fn content(action: &str, fields: Fields<'_>, folder: &mut Folder<'_>) -> Option<
         (Some(source), None) => folder.template(source),
         (None, Some(content)) => content.content().map(Content::Rendered),
         (Some(_), Some(content)) => content.refuse("give either `source` or `content`, not both"),
-        (None, None) => fields.lacks(&format!(
-            "`{action}` needs `source` or `content`; for an empty file write `content: \"\"`"
-        )),
+        (None, None) => {
+            fields.lacks(&format!("`{action}` needs `source` or `content`; for an empty file write `content: \"\"`"))
+        }
     }
 }
 
@@ -212,25 +178,20 @@ fn mode(field: Field<'_>) -> Option<u32> {
     let digits = text.strip_prefix("0o").unwrap_or(text);
     match u32::from_str_radix(digits, 8) {
         Ok(mode) if mode <= 0o7777 && digits.len() >= 3 && !digits.starts_with('+') => Some(mode),
-        _ => field.refuse(format!(
-            "`{text}` is not a mode; write octal digits, such as `0644`"
-        )),
+        _ => field.refuse(format!("`{text}` is not a mode; write octal digits, such as `0644`")),
     }
 }
 
 const VARIABLE: &str = "a variable's name; use letters, digits and `_`, and no digit first";
 
 fn is_variable(text: &str) -> bool {
-    text.starts_with(|c: char| !c.is_ascii_digit())
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+    text.starts_with(|c: char| !c.is_ascii_digit()) && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
 }
 
 fn env(field: Field<'_>) -> Option<BTreeMap<String, Template>> {
     let entries = field.open_map()?.iter().filter_map(|(place, value)| {
         if !is_variable(value.key) {
-            value
-                .report
-                .add(place.problem(format!("`{}` is not {VARIABLE}", value.key)));
+            value.report.add(place.problem(format!("`{}` is not {VARIABLE}", value.key)));
         }
         Some((value.key.to_owned(), value.content()?))
     });

@@ -25,19 +25,12 @@ pub fn of_steps(steps: &[Step]) -> Vec<u8> {
 }
 
 /// The values that templates find at these paths.
-pub fn of_attributes<'a>(
-    attributes: &Attributes,
-    paths: impl IntoIterator<Item = &'a str>,
-) -> Hash {
+pub fn of_attributes<'a>(attributes: &Attributes, paths: impl IntoIterator<Item = &'a str>) -> Hash {
     let found = paths.into_iter().filter_map(|path| {
         let (depth, value) = attributes::follow(attributes, path);
         // Of a map that lacks the key, the other keys can't be seen.
         let whole = depth == path.split('.').count();
-        Some((
-            path,
-            depth,
-            Some(value?).filter(|value| whole || !value.is_object()),
-        ))
+        Some((path, depth, Some(value?).filter(|value| whole || !value.is_object())))
     });
     hash(&found.collect::<Vec<_>>())
 }

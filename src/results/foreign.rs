@@ -22,10 +22,7 @@ pub(super) fn xml(root: &str) -> Cause {
         "failsafe-summary" => ("Failsafe's summary", NARROW),
         "html" | "HTML" => ("an HTML page", NARROW),
         other => {
-            return named(
-                &format!("XML with the root <{}>", text::brief(other)),
-                EXPORT,
-            );
+            return named(&format!("XML with the root <{}>", text::brief(other)), EXPORT);
         }
     };
     named(kind, mend)

@@ -79,9 +79,7 @@ impl Format for Junit {
             _ if self.cases.is_empty() => Node::Other,
             "skipped" if element.get("type") == "todo" => verdict(Verdict::Todo),
             "skipped" => verdict(Verdict::Skip),
-            "flakyFailure" | "flakyError" | "rerunFailure" | "rerunError" => {
-                verdict(Verdict::Retry)
-            }
+            "flakyFailure" | "flakyError" | "rerunFailure" | "rerunError" => verdict(Verdict::Retry),
             "system-out" | "system-err" => Node::Output,
             "property" if is_attachment(element.get("name")) => {
                 self.buffer.push_str(element.get("value"));
@@ -134,28 +132,18 @@ impl Format for Junit {
 impl Junit {
     fn wants_text(&self) -> bool {
         use Node::{Attachment, Inline, Output, Verdict};
-        matches!(
-            self.open.last(),
-            Some(Verdict(..) | Output | Attachment | Inline)
-        )
+        matches!(self.open.last(), Some(Verdict(..) | Output | Attachment | Inline))
     }
 
     fn open_suite(&mut self, element: &Element<'_>) -> Node {
         // The name of `testsuites` is the run's or the runner's, and tells no tests apart.
-        let name = if element.name == "testsuite" {
-            element.get("name")
-        } else {
-            ""
-        };
+        let name = if element.name == "testsuite" { element.get("name") } else { "" };
         let outer = self.suites.last_mut().map_or("", |outer| {
             outer.is_leaf = false;
             &outer.path
         });
-        let path = if outer.is_empty() || name.is_empty() {
-            [outer, name].concat()
-        } else {
-            [outer, " > ", name].concat()
-        };
+        let path =
+            if outer.is_empty() || name.is_empty() { [outer, name].concat() } else { [outer, " > ", name].concat() };
         let declares = |key| element.get(key).parse::<u64>().is_ok_and(|count| count > 0);
         self.suites.push(Suite {
             path: text::suite(&path),
@@ -174,8 +162,7 @@ impl Junit {
         let Suite { path, host, .. } = suite;
         let tests = suite.first_test..self.report.tests.len();
         if tests.is_empty() && suite.declares_failures {
-            self.report
-                .abort(|| format!("suite \"{path}\" declares failures but lists no tests"));
+            self.report.abort(|| format!("suite \"{path}\" declares failures but lists no tests"));
         } else if !tests.is_empty() && !host.is_empty() {
             self.origins.push(Origin { path, host, tests });
         }
@@ -187,9 +174,7 @@ impl Junit {
         }
         let (class, name) = (element.get("classname"), element.get("name"));
         let suite = match self.suites.last() {
-            Some(suite) if !suite.path.is_empty() && says_nothing(class, name) => {
-                suite.path.clone()
-            }
+            Some(suite) if !suite.path.is_empty() && says_nothing(class, name) => suite.path.clone(),
             _ => text::suite(class),
         };
         let duration = text::seconds(element.get("time"));
@@ -227,10 +212,7 @@ impl Case {
         if verdict == Verdict::Retry {
             self.test.retries = self.test.retries.saturating_add(1);
             // With the output, so that the deciding trace comes first in any order of elements.
-            text::append(
-                &mut self.output,
-                &format!("--- attempt {} ---", self.test.retries),
-            );
+            text::append(&mut self.output, &format!("--- attempt {} ---", self.test.retries));
             text::append(&mut self.output, or_message(body, &message));
         } else {
             text::append(&mut self.trace, or_message(body, &message));
@@ -265,15 +247,7 @@ fn declared_outcome(case: &Element<'_>) -> Outcome {
         Outcome::Errored
     } else if is(&["fail", "failed", "failure"]) {
         Outcome::Failed
-    } else if is(&[
-        "notrun",
-        "disabled",
-        "skip",
-        "skipped",
-        "suppressed",
-        "ignored",
-        "pending",
-    ]) {
+    } else if is(&["notrun", "disabled", "skip", "skipped", "suppressed", "ignored", "pending"]) {
         Outcome::Skipped
     } else {
         Outcome::Passed
@@ -303,17 +277,9 @@ fn attach_marked(test: &mut Test, output: &str) {
 }
 
 fn or_first_line(message: String, body: &str) -> String {
-    if message.is_empty() {
-        text::first_line(body)
-    } else {
-        message
-    }
+    if message.is_empty() { text::first_line(body) } else { message }
 }
 
 fn or_message<'a>(body: &'a str, message: &'a str) -> &'a str {
-    if body.trim().is_empty() {
-        message
-    } else {
-        body
-    }
+    if body.trim().is_empty() { message } else { body }
 }

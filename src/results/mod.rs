@@ -35,3 +35,12 @@ pub fn parse(bytes: &[u8]) -> Result<Report, ParseError> {
         Some(_) => tap::read(&text),
     }
 }
+
+/// Parses a file, reading no more of it than the limit allows.
+pub fn read(file: &std::path::Path) -> anyhow::Result<Report> {
+    use std::io::Read;
+    let file = std::fs::File::open(file)?;
+    let mut bytes = Vec::with_capacity(file.metadata()?.len().min(MAX_FILE_BYTES) as usize + 1);
+    file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    Ok(parse(&bytes)?)
+}

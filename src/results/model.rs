@@ -127,12 +127,9 @@ impl fmt::Display for Counts {
         let plural = if self.total == 1 { "" } else { "s" };
         write!(f, "{} test{plural}", self.total)?;
         let mut separator = ':';
-        for (count, word) in [
-            (self.passed, "passed"),
-            (self.failed, "failed"),
-            (self.errored, "errored"),
-            (self.skipped, "skipped"),
-        ] {
+        for (count, word) in
+            [(self.passed, "passed"), (self.failed, "failed"), (self.errored, "errored"), (self.skipped, "skipped")]
+        {
             if count > 0 {
                 write!(f, "{separator} {count} {word}")?;
                 separator = ',';

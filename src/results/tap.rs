@@ -10,13 +10,9 @@ use super::tap_line::{Line, Point, classify, milliseconds, yaml_value};
 use super::{foreign, text};
 
 pub(super) fn read(document: &str) -> Result<Report, ParseError> {
-    let mut tap = Tap {
-        prove: document.contains("\nFiles="),
-        ..Tap::default()
-    };
+    let mut tap = Tap { prove: document.contains("\nFiles="), ..Tap::default() };
     for (index, line) in document.lines().enumerate() {
-        tap.line(line.trim_end())
-            .map_err(|cause| cause.on_line(index + 1))?;
+        tap.line(line.trim_end()).map_err(|cause| cause.on_line(index + 1))?;
         if tap.bailed_out {
             break;
         }
@@ -26,8 +22,7 @@ pub(super) fn read(document: &str) -> Result<Report, ParseError> {
     }
     tap.end_stream();
     if tap.prove && !tap.prove_passed && !tap.report.tests.iter().any(Test::is_failure) {
-        tap.report
-            .abort(|| "prove did not end with \"Result: PASS\"".into());
+        tap.report.abort(|| "prove did not end with \"Result: PASS\"".into());
     }
     Ok(tap.report)
 }
@@ -129,8 +124,7 @@ impl Tap {
     fn other(&mut self, line: &str) -> Result<(), Cause> {
         if let Some(comment) = line.strip_prefix('#') {
             self.note(comment.strip_prefix(' ').unwrap_or(comment));
-        } else if !self.recognised && (line.starts_with("<?xml") || line.starts_with("<testsuite"))
-        {
+        } else if !self.recognised && (line.starts_with("<?xml") || line.starts_with("<testsuite")) {
             // XML after a banner. TAP quoted in its captured output must not pass for the results.
             return Err(Cause::OutsideRoot);
         } else if self.prove {
@@ -178,19 +172,12 @@ impl Tap {
     }
 
     fn end_point(&mut self) {
-        self.report
-            .tests
-            .extend(self.current.take().map(Pending::finish));
+        self.report.tests.extend(self.current.take().map(Pending::finish));
     }
 
     fn end_stream(&mut self) {
         self.end_point();
-        let Stream {
-            plan,
-            points,
-            numbers,
-            ..
-        } = &self.stream;
+        let Stream { plan, points, numbers, .. } = &self.stream;
         let problem = match *plan {
             None => Some("no plan (1..N), so the run may have stopped early".to_owned()),
             Some(plan) if plan != *points => Some(format!("planned {plan} tests but ran {points}")),

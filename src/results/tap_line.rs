@@ -43,19 +43,12 @@ fn plan(line: &str) -> Option<u64> {
 fn point(line: &str) -> Option<Point<'_>> {
     let ends_word = |rest: &str| rest.is_empty() || rest.starts_with([' ', '\t']);
     let negated = line.strip_prefix("not ");
-    let rest = negated
-        .unwrap_or(line)
-        .strip_prefix("ok")
-        .filter(|rest| ends_word(rest))?;
+    let rest = negated.unwrap_or(line).strip_prefix("ok").filter(|rest| ends_word(rest))?;
     let (number, rest) = match leading_number(rest.trim_start()) {
         Some((number, rest)) if ends_word(rest) => (Some(number), rest),
         _ => (None, rest),
     };
-    Some(Point {
-        ok: negated.is_none(),
-        number,
-        rest,
-    })
+    Some(Point { ok: negated.is_none(), number, rest })
 }
 
 /// Saturates, so that an absurd number is out of range rather than a description.
@@ -71,20 +64,14 @@ fn strip_any_case<'a>(text: &'a str, prefix: &str) -> Option<&'a str> {
 
 impl Point<'_> {
     pub fn to_test(&self, suite: &str, number: u64) -> Test {
-        let outcome = if self.ok {
-            Outcome::Passed
-        } else {
-            Outcome::Failed
-        };
+        let outcome = if self.ok { Outcome::Passed } else { Outcome::Failed };
         let mut test = Test::new(suite.to_owned(), String::new(), outcome, Duration::ZERO);
         let mut description = self.rest;
         if let Some((before, directive)) = split_directive(self.rest) {
             let excuse = strip_any_case(directive, "skip").or(strip_any_case(directive, "todo"));
             if let Some(excuse) = excuse {
                 // The first word may have a suffix, as in "Skipped:".
-                let reason = excuse
-                    .split_once([' ', '\t'])
-                    .map_or("", |(_, reason)| reason);
+                let reason = excuse.split_once([' ', '\t']).map_or("", |(_, reason)| reason);
                 test.outcome = Outcome::Skipped;
                 test.message = text::message(&unescape(reason));
                 description = before;
@@ -123,11 +110,7 @@ fn unescape(escaped: &str) -> String {
     let mut plain = String::with_capacity(escaped.len());
     let mut chars = escaped.chars().peekable();
     while let Some(c) = chars.next() {
-        plain.push(
-            chars
-                .next_if(|next| c == '\\' && matches!(next, '#' | '\\'))
-                .unwrap_or(c),
-        );
+        plain.push(chars.next_if(|next| c == '\\' && matches!(next, '#' | '\\')).unwrap_or(c));
     }
     plain
 }
@@ -135,9 +118,7 @@ fn unescape(escaped: &str) -> String {
 /// The first line of a top-level key's value. Producers' YAML is too often invalid for a parser.
 pub(super) fn yaml_value<'a>(yaml: &'a str, key: &str) -> Option<&'a str> {
     let mut lines = yaml.lines();
-    let value = lines
-        .find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?
-        .trim();
+    let value = lines.find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?.trim();
     if value.starts_with(['|', '>']) {
         return lines.map(str::trim).find(|line| !line.is_empty());
     }

@@ -56,9 +56,7 @@ pub(super) fn seconds(text: &str) -> Duration {
     let text = text.trim();
     let number = text.parse().or_else(|_| match text.rsplit_once(',') {
         // With no point in sight, the comma is a locale's decimal mark: "0,25", "1.234,5".
-        Some((whole, fraction)) if !fraction.contains('.') => {
-            format!("{}.{fraction}", whole.replace('.', "")).parse()
-        }
+        Some((whole, fraction)) if !fraction.contains('.') => format!("{}.{fraction}", whole.replace('.', "")).parse(),
         _ => text.replace(',', "").parse(),
     });
     duration(number.unwrap_or(0.0))
@@ -67,11 +65,7 @@ pub(super) fn seconds(text: &str) -> Duration {
 pub(super) fn duration(seconds: f64) -> Duration {
     // A longer time is a clock's fault, and sums of such times would overflow.
     const YEAR: f64 = 365.0 * 86_400.0;
-    if (0.0..=YEAR).contains(&seconds) {
-        Duration::from_secs_f64(seconds)
-    } else {
-        Duration::ZERO
-    }
+    if (0.0..=YEAR).contains(&seconds) { Duration::from_secs_f64(seconds) } else { Duration::ZERO }
 }
 
 fn one_line(text: &str, limit: usize) -> String {

@@ -143,19 +143,12 @@ impl Trx {
         }
         let (name, word) = (text::name(element.get("testName")), element.get("outcome"));
         if matches!(word, "PassedButRunAborted" | "InProgress") {
-            self.report
-                .abort(|| format!("the run did not complete: \"{name}\" is {word}"));
+            self.report.abort(|| format!("the run did not complete: \"{name}\" is {word}"));
         }
         let duration = time_span(element.get("duration")).unwrap_or_default();
-        self.report
-            .tests
-            .push(Test::new(String::new(), name, outcome(word), duration));
+        self.report.tests.push(Test::new(String::new(), name, outcome(word), duration));
         self.ids.push(text::brief(element.get("testId")));
-        self.results.push(OpenResult {
-            index,
-            trace: String::new(),
-            output: String::new(),
-        });
+        self.results.push(OpenResult { index, trace: String::new(), output: String::new() });
         Ok(Node::Result)
     }
 
@@ -185,12 +178,7 @@ impl Trx {
 
     fn ended_badly(&self) -> bool {
         match self.summary.as_str() {
-            "Aborted"
-            | "Error"
-            | "Timeout"
-            | "Disconnected"
-            | "InProgress"
-            | "PassedButRunAborted" => true,
+            "Aborted" | "Error" | "Timeout" | "Disconnected" | "InProgress" | "PassedButRunAborted" => true,
             // A crashed test host also leaves "Failed", and the tests that had finished.
             "Failed" if !self.report.tests.iter().any(Test::is_failure) => true,
             _ => self.run_error.as_deref().is_some_and(says_aborted),
@@ -233,7 +221,5 @@ fn time_span(span: &str) -> Option<Duration> {
     let (minutes, seconds) = rest.split_once(':')?;
     let whole = |part: &str| part.parse::<u32>().ok().map(f64::from);
     let minutes = (whole(days)? * 24.0 + whole(hours)?) * 60.0 + whole(minutes)?;
-    Some(text::duration(
-        minutes * 60.0 + seconds.parse::<f64>().ok()?,
-    ))
+    Some(text::duration(minutes * 60.0 + seconds.parse::<f64>().ok()?))
 }

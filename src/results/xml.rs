@@ -92,9 +92,7 @@ fn walk(document: &str, choose: Choose, offset: &mut u64) -> Result<Report, Caus
                 format.text(resolve(&name, &mut [0; 4])?);
             }
             (Event::Eof, Some(_)) => {
-                return Err(Cause::Truncated(
-                    " (its root element is never closed)".into(),
-                ));
+                return Err(Cause::Truncated(" (its root element is never closed)".into()));
             }
             (Event::Start(start), None) => {
                 if format.is_some() {
@@ -146,9 +144,7 @@ fn resolve<'a>(name: &str, buffer: &'a mut [u8; 4]) -> Result<&'a str, Cause> {
         None => number.parse(),
     };
     let character = char::from_u32(code.map_err(|_| unknown())?);
-    Ok(character
-        .unwrap_or(char::REPLACEMENT_CHARACTER)
-        .encode_utf8(buffer))
+    Ok(character.unwrap_or(char::REPLACEMENT_CHARACTER).encode_utf8(buffer))
 }
 
 fn ill_formed(why: impl ToString) -> Cause {

@@ -18,11 +18,7 @@ const IMAGE: &str = "images/debian.yaml";
 /// A valid lab of one image, one recipe and one role, with `files` written over it.
 fn folder(files: &[(&str, &str)]) -> TempDir {
     let dir = TempDir::new().unwrap();
-    let base = [
-        (IMAGE, "bootstrap: { debian: bookworm }"),
-        (RECIPE, ""),
-        (ROLE, "image: debian\nrecipes: [app]"),
-    ];
+    let base = [(IMAGE, "bootstrap: { debian: bookworm }"), (RECIPE, ""), (ROLE, "image: debian\nrecipes: [app]")];
     for (path, text) in base.iter().chain(files) {
         let path = dir.path().join(path);
         std::fs::create_dir_all(path.parent().unwrap()).unwrap();

@@ -3,10 +3,7 @@ use super::*;
 /// Checks a lab with this one file changed. `expected` leaves out the file's name.
 #[track_caller]
 fn assert_problems(file: &str, text: &str, expected: &[&str]) {
-    let expected: Vec<_> = expected
-        .iter()
-        .map(|rest| format!("{file}:{rest}"))
-        .collect();
+    let expected: Vec<_> = expected.iter().map(|rest| format!("{file}:{rest}")).collect();
     assert_eq!(problems(&catalog(&[(file, text)])), expected);
 }
 
@@ -60,36 +57,18 @@ fn faults_of_images() {
             "3:11: `boot/k` is not an http(s) URL or an absolute path on the server",
         ],
     );
-    assert_problems(
-        IMAGE,
-        "bootstrap: { debian: --help }",
-        &["1:22: `--help` is not a suite, such as `bookworm`"],
-    );
-    assert_problems(
-        IMAGE,
-        "",
-        &["1:1: an image needs `bootstrap`, `vm` or `container`"],
-    );
+    assert_problems(IMAGE, "bootstrap: { debian: --help }", &["1:22: `--help` is not a suite, such as `bookworm`"]);
+    assert_problems(IMAGE, "", &["1:1: an image needs `bootstrap`, `vm` or `container`"]);
 }
 
 #[test]
 fn faults_of_file_names() {
-    assert_problems(
-        "roles/web.yml",
-        "",
-        &["1:1: `roles/web.yaml` defines the role `web` too; remove one"],
-    );
-    assert_problems(
-        "recipes/db.yaml",
-        "",
-        &["1:1: a recipe is a folder; move this to `recipes/db/recipe.yaml`"],
-    );
+    assert_problems("roles/web.yml", "", &["1:1: `roles/web.yaml` defines the role `web` too; remove one"]);
+    assert_problems("recipes/db.yaml", "", &["1:1: a recipe is a folder; move this to `recipes/db/recipe.yaml`"]);
     assert_problems(
         "roles/a@b.yaml",
         "",
-        &[
-            "1:1: `a@b` is not a name; use up to 64 letters, digits, `.`, `_` and `-`, and no `-` first",
-        ],
+        &["1:1: `a@b` is not a name; use up to 64 letters, digits, `.`, `_` and `-`, and no `-` first"],
     );
     assert_problems("roles/README.md", "", &[]);
 }
@@ -98,10 +77,7 @@ fn faults_of_file_names() {
 fn an_unquoted_template_names_the_mend() {
     for line in ["run: {{ a }}", "run: {{ a }}/bin/x"] {
         let found = problems(&catalog(&[(RECIPE, &format!("steps:\n- {line}\n"))]));
-        assert!(
-            found[0].ends_with("a value that starts with `{{` needs quotes around it"),
-            "{found:?}"
-        );
+        assert!(found[0].ends_with("a value that starts with `{{` needs quotes around it"), "{found:?}");
     }
 }
 
@@ -110,10 +86,7 @@ fn a_cycle_is_one_problem() {
     let catalog = catalog(&[
         (RECIPE, "needs: b"),
         ("recipes/b/recipe.yaml", "needs: app"),
-        (
-            "roles/other.yaml",
-            "image: debian\nrecipes: b\ninclude: other",
-        ),
+        ("roles/other.yaml", "image: debian\nrecipes: b\ninclude: other"),
     ]);
     assert_eq!(
         problems(&catalog),
@@ -127,16 +100,10 @@ fn a_cycle_is_one_problem() {
 #[test]
 fn sources_are_real_files_of_bounded_size() {
     let steps = ["indx.html", "link", "big"].map(|name| format!("\n- file: /a\n  source: {name}"));
-    let dir = folder(&[
-        (RECIPE, &format!("steps:{}", steps.concat())),
-        ("recipes/app/files/index.html", ""),
-    ]);
+    let dir = folder(&[(RECIPE, &format!("steps:{}", steps.concat())), ("recipes/app/files/index.html", "")]);
     let files = dir.path().join("recipes/app/files");
     std::os::unix::fs::symlink("index.html", files.join("link")).unwrap();
-    std::fs::File::create(files.join("big"))
-        .unwrap()
-        .set_len(65 << 20)
-        .unwrap();
+    std::fs::File::create(files.join("big")).unwrap().set_len(65 << 20).unwrap();
     let catalog = Catalog::from_dir(dir.path()).unwrap();
     assert_eq!(
         Vec::from_iter(catalog.problems().iter().map(|problem| &problem.message)),
@@ -156,10 +123,8 @@ fn a_syntax_error_is_placed_inside_its_template() {
     ]);
     assert_eq!(
         problems(&catalog),
-        [
-            "recipes/app/templates/a.j2:2:6: syntax error: unexpected `.`; \
-          put literal braces between `{% raw %}` and `{% endraw %}`"
-        ]
+        ["recipes/app/templates/a.j2:2:6: syntax error: unexpected `.`; \
+          put literal braces between `{% raw %}` and `{% endraw %}`"]
     );
 }
 
@@ -217,11 +182,7 @@ fn endless_expressions_leave_the_stack_alone() {
                 (RECIPE, "steps: [{ template: /a, source: a }]"),
                 ("recipes/app/templates/a", &source),
             ]));
-            assert_eq!(
-                found[0].contains("over 100 operators"),
-                refused,
-                "{found:?}"
-            );
+            assert_eq!(found[0].contains("over 100 operators"), refused, "{found:?}");
         }
     }
 }

@@ -11,9 +11,7 @@ fn version(from: &str, to: &str) -> String {
         (ROLE, "image: debian\nrecipes: [app]\nattributes: { db: { port: 5432, unused: 7 }, word: xyz }\n#more"),
     ]
     .map(|(path, text)| (path.replace(from, to), text.replace(from, to)));
-    web(&files.each_ref().map(|(path, text)| (&**path, &**text)))
-        .version
-        .clone()
+    web(&files.each_ref().map(|(path, text)| (&**path, &**text))).version.clone()
 }
 
 #[test]
@@ -53,10 +51,7 @@ fn nothing_else_counts() {
         ("steps:", "# comment\n\nsteps:"),
         ("port: 5432, unused: 7", "other: 8, port: 5432"),
         ("timeout: 1m", "timeout: 2m"),
-        (
-            "#more",
-            "description: x\npool: { warm: 1 }\nruns_on: vm\nready_timeout: 1s",
-        ),
+        ("#more", "description: x\npool: { warm: 1 }\nruns_on: vm\nready_timeout: 1s"),
         ("#more", "size: { memory: 1024M }"),
     ] {
         assert_eq!(version(from, to), base, "{to}");

@@ -4,12 +4,9 @@ use crate::results::MAX_FILE_BYTES;
 #[test]
 fn encodings() {
     let file = |label: &str| {
-        format!(
-            "<?xml version='1.0' encoding='{label}'?>\r\n<testsuite><testcase name='é'/></testsuite>"
-        )
+        format!("<?xml version='1.0' encoding='{label}'?>\r\n<testsuite><testcase name='é'/></testsuite>")
     };
-    let wide =
-        |text: String, order: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(order).collect();
+    let wide = |text: String, order: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(order).collect();
     let files: [Vec<u8>; 5] = [
         format!("\u{feff}{}", file("utf-8")).into_bytes(),
         file("utf-16").into_bytes(),
@@ -42,47 +39,19 @@ fn refusals_give_the_line_and_cause() {
         ("hello\nok  \tpkg\t0.1s\n", "line 1: this is plain text"),
         ("{\"tests\": []}", "line 1: this is JSON"),
         ("\n<coverage/>", "line 2: this is a coverage report"),
-        (
-            "<TestRun><FailedTests/></TestRun>",
-            "line 1: this is a <TestRun> of another kind",
-        ),
+        ("<TestRun><FailedTests/></TestRun>", "line 1: this is a <TestRun> of another kind"),
         ("<?xml version='1.0'?>", "line 1: the file is cut short"),
-        (
-            "<testsuite>\n<testcase/>\n",
-            "line 3: the file is cut short",
-        ),
-        (
-            "<testsuite>\n<testcase name='",
-            "line 2: the file is cut short",
-        ),
-        (
-            "<testsuite>\n<testcase></testsuite>",
-            "line 2: ill-formed XML",
-        ),
-        (
-            "<testsuite>&nbsp;</testsuite>",
-            "line 1: ill-formed XML: unknown reference `&nbsp;`",
-        ),
+        ("<testsuite>\n<testcase/>\n", "line 3: the file is cut short"),
+        ("<testsuite>\n<testcase name='", "line 2: the file is cut short"),
+        ("<testsuite>\n<testcase></testsuite>", "line 2: ill-formed XML"),
+        ("<testsuite>&nbsp;</testsuite>", "line 1: ill-formed XML: unknown reference `&nbsp;`"),
         ("<testsuite a='<'/>", "line 1: ill-formed XML"),
         ("<testsuite a='1' a='2'/>", "line 1: ill-formed XML"),
-        (
-            "<testsuite/>\n<testsuite/>",
-            "line 2: content outside the root",
-        ),
-        (
-            "banner\n<testsuite>\n1..1\nok 1\n",
-            "line 2: content outside the root",
-        ),
-        (
-            "<!DOCTYPE t [<!ENTITY a 'b'>]><testsuite/>",
-            "line 1: the file declares entities",
-        ),
+        ("<testsuite/>\n<testsuite/>", "line 2: content outside the root"),
+        ("banner\n<testsuite>\n1..1\nok 1\n", "line 2: content outside the root"),
+        ("<!DOCTYPE t [<!ENTITY a 'b'>]><testsuite/>", "line 1: the file declares entities"),
     ] {
-        assert!(
-            refusal(file).starts_with(start),
-            "{file:?}: {}",
-            refusal(file)
-        );
+        assert!(refusal(file).starts_with(start), "{file:?}: {}", refusal(file));
     }
 }
 

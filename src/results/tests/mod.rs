@@ -32,9 +32,6 @@ fn merging_keeps_every_test_and_reason() {
     assert_eq!(report.counts().to_string(), "1 test: 1 passed");
     report.merge(read("1..3\nok\nnot ok\nok # skip"));
     report.merge(read("ok 1\nBail out! b"));
-    assert_eq!(
-        report.counts().to_string(),
-        "5 tests: 3 passed, 1 failed, 1 skipped"
-    );
+    assert_eq!(report.counts().to_string(), "5 tests: 3 passed, 1 failed, 1 skipped");
     assert_eq!(report.aborted.unwrap(), "Bail out! a; Bail out! b");
 }

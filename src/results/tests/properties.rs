@@ -21,18 +21,12 @@ const TAP: &[&str] = &[
 /// A well-formed document of known elements, nested in any way.
 fn document() -> impl Strategy<Value = String> {
     let leaf = prop::sample::select(&["", "é &amp;", "<![CDATA[[[ATTACHMENT|x]] ]]>"][..]);
-    let body = leaf
-        .prop_map(String::from)
-        .prop_recursive(5, 40, 4, |inner| {
-            (
-                prop::sample::select(XML),
-                prop::collection::vec(inner, 0..4),
-            )
-                .prop_map(|(tag, inner)| {
-                    let name = tag[1..].split([' ', '>']).next().unwrap();
-                    format!("{tag}{}</{name}>", inner.concat())
-                })
-        });
+    let body = leaf.prop_map(String::from).prop_recursive(5, 40, 4, |inner| {
+        (prop::sample::select(XML), prop::collection::vec(inner, 0..4)).prop_map(|(tag, inner)| {
+            let name = tag[1..].split([' ', '>']).next().unwrap();
+            format!("{tag}{}</{name}>", inner.concat())
+        })
+    });
     (prop::sample::select(&["testsuites", "TestRun"][..]), body)
         .prop_map(|(root, body)| format!("<{root}><Results/>{body}</{root}>"))
 }

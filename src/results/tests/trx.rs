@@ -21,10 +21,7 @@ fn results_join_their_definitions_and_nest() {
     assert_eq!(outcomes(&report), [Failed, Passed]);
     let test = &report.tests[0];
     assert_eq!(test.duration.as_millis(), 90_061_500);
-    assert_eq!(
-        (&*test.message, &*test.details),
-        ("bad", "bad\nat C\nout\nlogged")
-    );
+    assert_eq!((&*test.message, &*test.details), ("bad", "bad\nat C\nout\nlogged"));
     assert_eq!(test.attachments, [r"vm\shot.png"]);
     assert_eq!(report.aborted, None);
 }
@@ -35,15 +32,10 @@ fn every_outcome_is_mapped() {
         ("Passed PassedButRunAborted Warning Completed", Passed),
         ("Failed Timeout", Failed),
         ("NotExecuted Inconclusive Pending", Skipped),
-        (
-            "Error Aborted NotRunnable Disconnected InProgress Novel ",
-            Errored,
-        ),
+        ("Error Aborted NotRunnable Disconnected InProgress Novel ", Errored),
     ] {
         for word in words.split(' ') {
-            let report = run(&format!(
-                "<Results><UnitTestResult outcome='{word}'/></Results>"
-            ));
+            let report = run(&format!("<Results><UnitTestResult outcome='{word}'/></Results>"));
             assert_eq!(outcomes(&report), [expected], "{word}");
             let unfinished = matches!(word, "PassedButRunAborted" | "InProgress");
             assert_eq!(report.aborted.is_some(), unfinished, "{word}");
@@ -55,12 +47,7 @@ fn every_outcome_is_mapped() {
 fn a_run_that_ends_badly_aborts() {
     let crash = "The active test run was aborted. Reason: crash";
     for (test, summary, error, expected) in [
-        (
-            "Passed",
-            "Aborted",
-            "t [FAIL]",
-            Some("the run's outcome is Aborted"),
-        ),
+        ("Passed", "Aborted", "t [FAIL]", Some("the run's outcome is Aborted")),
         ("Passed", "Failed", "no adapter", Some("no adapter")),
         ("Failed", "Failed", crash, Some(crash)),
         ("Passed", "Completed", "noise", None),
@@ -71,8 +58,5 @@ fn a_run_that_ends_badly_aborts() {
         ));
         assert_eq!(report.aborted.as_deref(), expected);
     }
-    assert_eq!(
-        run("<ResultSummary outcome='Completed'/>"),
-        Report::default()
-    );
+    assert_eq!(run("<ResultSummary outcome='Completed'/>"), Report::default());
 }

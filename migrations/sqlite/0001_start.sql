@@ -1,0 +1,124 @@
+-- Times are microseconds since 1970 and flags are 0 or 1, both as BIGINT, so that the same
+-- queries suit PostgreSQL.
+
+CREATE TABLE installation (
+    one BIGINT PRIMARY KEY CHECK (one = 1),
+    id  TEXT NOT NULL
+);
+
+CREATE TABLE tokens (
+    hash       TEXT PRIMARY KEY,
+    name       TEXT NOT NULL,
+    created_at BIGINT NOT NULL
+);
+
+-- An agent's channel is exclusive: it serves the server with the highest epoch.
+CREATE TABLE providers (
+    name  TEXT PRIMARY KEY,
+    owner TEXT NOT NULL,
+    epoch BIGINT NOT NULL
+);
+
+-- The commit of each role as last seen valid, which stands in while the role is broken.
+CREATE TABLE roles (
+    name       TEXT PRIMARY KEY,
+    lab_commit TEXT NOT NULL
+);
+
+CREATE TABLE snapshots (
+    id          TEXT PRIMARY KEY,
+    role        TEXT NOT NULL,
+    version     TEXT NOT NULL,
+    lab_commit  TEXT NOT NULL,
+    provider    TEXT NOT NULL,
+    fingerprint TEXT NOT NULL,
+    cpus        BIGINT NOT NULL,
+    memory      BIGINT NOT NULL,
+    state       TEXT NOT NULL,
+    stale       BIGINT NOT NULL DEFAULT 0,
+    origin      TEXT,
+    packages    TEXT,
+    error       TEXT,
+    failures    BIGINT NOT NULL,
+    retry_at    BIGINT NOT NULL DEFAULT 0,
+    created_at  BIGINT NOT NULL
+);
+CREATE INDEX snapshots_by_state ON snapshots (state, role);
+CREATE UNIQUE INDEX one_serving_snapshot ON snapshots (role, provider) WHERE state = 'serving';
+
+-- A row stays until its machine is seen gone.
+CREATE TABLE benches (
+    id         TEXT PRIMARY KEY,
+    snapshot   TEXT NOT NULL REFERENCES snapshots (id),
+    state      TEXT NOT NULL,
+    created_at BIGINT NOT NULL
+);
+CREATE INDEX benches_by_snapshot ON benches (snapshot, state, created_at);
+
+CREATE TABLE leases (
+    id              TEXT PRIMARY KEY,
+    name            TEXT,
+    owner           TEXT NOT NULL,
+    state           TEXT NOT NULL,
+    ttl             BIGINT NOT NULL,
+    require_current BIGINT NOT NULL,
+    kept            BIGINT NOT NULL DEFAULT 0,
+    -- When a waiting lease gives up, or an active one expires.
+    deadline        BIGINT NOT NULL,
+    error           TEXT,
+    created_at      BIGINT NOT NULL
+);
+CREATE INDEX leases_by_state ON leases (state, deadline);
+CREATE INDEX leases_by_name ON leases (name);
+CREATE UNIQUE INDEX one_live_lease_a_name ON leases (name) WHERE state IN ('waiting', 'active');
+
+CREATE TABLE slots (
+    lease    TEXT NOT NULL REFERENCES leases (id),
+    position BIGINT NOT NULL,
+    name     TEXT NOT NULL,
+    role     TEXT NOT NULL,
+    -- The last line of defence for "a bench serves one lease".
+    bench    TEXT UNIQUE,
+    snapshot TEXT REFERENCES snapshots (id),
+    behind   BIGINT NOT NULL DEFAULT 0,
+    PRIMARY KEY (lease, position)
+);
+CREATE INDEX slots_by_name ON slots (name);
+
+CREATE TABLE runs (
+    id          TEXT PRIMARY KEY,
+    job         TEXT,
+    lease       TEXT NOT NULL REFERENCES leases (id),
+    slot        BIGINT NOT NULL,
+    state       TEXT NOT NULL,
+    request     TEXT NOT NULL,
+    -- The result files that were there before the command started.
+    stale_files TEXT,
+    summary     TEXT,
+    created_at  BIGINT NOT NULL,
+    started_at  BIGINT,
+    finished_at BIGINT
+);
+CREATE INDEX runs_by_state ON runs (state);
+CREATE INDEX runs_by_age ON runs (created_at);
+
+-- The id is a hash of suite and name.
+CREATE TABLE test_names (
+    id    BIGINT PRIMARY KEY,
+    suite TEXT NOT NULL,
+    name  TEXT NOT NULL
+);
+
+-- For each test: name id (8 bytes), outcome (1), milliseconds (4), all little-endian.
+CREATE TABLE test_outcomes (
+    run    TEXT PRIMARY KEY REFERENCES runs (id),
+    packed BLOB NOT NULL
+);
+
+-- Only for tests with more to say: failures, retries and attachments.
+CREATE TABLE test_details (
+    run      TEXT NOT NULL REFERENCES runs (id),
+    position BIGINT NOT NULL,
+    details  TEXT NOT NULL,
+    PRIMARY KEY (run, position)
+);

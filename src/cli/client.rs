@@ -1,0 +1,247 @@
+//! The command line as a client of the API.
+
+use std::io::{IsTerminal, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use benchyard_agent::frame::{self, Frame};
+use futures_util::TryStreamExt;
+use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::AsyncBufReadExt;
+
+use super::screen::say;
+use crate::web::{API, Failure};
+
+const DEFAULT_URL: &str = "http://127.0.0.1:7070";
+/// How long a server that has answered before may be away.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+#[derive(Clone)]
+pub struct Client {
+    http: reqwest::Client,
+    base: Url,
+    token: String,
+    answered: Arc<AtomicBool>,
+    away: Arc<AtomicBool>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    url: String,
+    token: String,
+}
+
+fn login_file() -> Result<PathBuf> {
+    let config =
+        std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".config")));
+    Ok(config.context("there is no home folder to keep the login in")?.join("benchyard/login.json"))
+}
+
+fn parse_url(url: &str) -> Result<Url> {
+    let parsed = Url::parse(url.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    parsed.with_context(|| format!("`{url}` is not a server's address; those look like {DEFAULT_URL}"))
+}
+
+impl Client {
+    pub fn new() -> Result<Client> {
+        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+        let stored =
+            login_file().ok().and_then(|file| serde_json::from_slice::<Stored>(&std::fs::read(file).ok()?).ok());
+        let url = parse_url(
+            &variable("BENCHYARD_URL")
+                .or(stored.as_ref().map(|stored| stored.url.clone()))
+                .unwrap_or(DEFAULT_URL.into()),
+        )?;
+        // A stored token goes to no other server than its own.
+        let token = variable("BENCHYARD_TOKEN")
+            .or(stored.filter(|stored| stored.url == url.as_str()).map(|stored| stored.token));
+        let token = token.with_context(|| {
+            format!(
+                "there is no token for {url}; set BENCHYARD_TOKEN, or run `benchyard login {url} < data/admin.token`"
+            )
+        })?;
+        Client::to(url, &token)
+    }
+
+    fn to(base: Url, token: &str) -> Result<Client> {
+        let mut http = reqwest::Client::builder().connect_timeout(Duration::from_secs(10));
+        if base.scheme() == "http" {
+            // Loading the system's certificates would take longer than a whole run.
+            http = http.tls_certs_only([]);
+        }
+        if matches!(base.host_str(), Some("127.0.0.1" | "localhost" | "[::1]")) {
+            http = http.no_proxy();
+        }
+        Ok(Client {
+            http: http.build()?,
+            base,
+            token: token.trim().into(),
+            answered: Arc::default(),
+            away: Arc::default(),
+        })
+    }
+
+    /// Each piece of the path is escaped.
+    pub fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
+        let mut url = self.base.clone();
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.pop_if_empty().extend(API.split('/').skip(1)).extend(path);
+        }
+        self.http.request(method, url).bearer_auth(&self.token)
+    }
+
+    /// `Ok(Err(_))` is worth another try.
+    async fn attempt(&self, request: RequestBuilder) -> Result<Result<Response>> {
+        let response = match request.send().await {
+            Ok(response) => response,
+            Err(error) => {
+                let cause = anyhow::Error::new(error).root_cause().to_string();
+                return Ok(Err(anyhow!(
+                    "cannot reach the server at {}: {cause}; check that it runs, and BENCHYARD_URL",
+                    self.base
+                )));
+            }
+        };
+        let status = response.status();
+        if status.is_success() || status.is_informational() {
+            self.answered.store(true, Ordering::Relaxed);
+            self.away.store(false, Ordering::Relaxed);
+            return Ok(Ok(response));
+        }
+        let failure = response.json().await.map_or_else(
+            |_| format!("{} answered {status}; is that a Benchyard server?", self.base),
+            |failure: Failure| failure.error,
+        );
+        match status {
+            StatusCode::BAD_GATEWAY | StatusCode::SERVICE_UNAVAILABLE | StatusCode::GATEWAY_TIMEOUT => {
+                Ok(Err(anyhow!(failure)))
+            }
+            _ => bail!(failure),
+        }
+    }
+
+    /// For a request that must not be repeated.
+    pub async fn once(&self, request: RequestBuilder) -> Result<Response> {
+        self.attempt(request).await?
+    }
+
+    /// For a request that may be repeated: once the server has answered, it waits out a restart.
+    pub async fn insist(&self, request: impl Fn() -> Result<RequestBuilder>) -> Result<Response> {
+        let started = Instant::now();
+        loop {
+            match self.attempt(request()?).await? {
+                Err(_) if self.answered.load(Ordering::Relaxed) && started.elapsed() < PATIENCE => {
+                    if started.elapsed() > Duration::from_secs(1) && !self.away.swap(true, Ordering::Relaxed) {
+                        say("the server is away; waiting for it to come back");
+                    }
+                    tokio::time::sleep(
+                        (started.elapsed() / 4).clamp(Duration::from_millis(50), Duration::from_secs(1)),
+                    )
+                    .await;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &[&str],
+        query: &(impl Serialize + ?Sized),
+    ) -> Result<T> {
+        let mut attempts = 0..3;
+        loop {
+            match self.insist(|| Ok(self.request(method.clone(), path).query(query))).await?.bytes().await {
+                Err(_) if attempts.next().is_some() => {}
+                body => {
+                    return serde_json::from_slice(&body?)
+                        .context("cannot read the server's answer; do the versions match?");
+                }
+            }
+        }
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &[&str]) -> Result<T> {
+        self.call(Method::GET, path, &()).await
+    }
+
+    pub async fn post<T: DeserializeOwned>(&self, path: &[&str], body: &impl Serialize) -> Result<T> {
+        self.once(self.request(Method::POST, path).json(body))
+            .await?
+            .json()
+            .await
+            .context("cannot read the server's answer; do the versions match?")
+    }
+
+    /// Frames from `path` until the server ends them, attaching again whenever the stream breaks.
+    pub async fn frames(
+        &self,
+        path: &[&str],
+        follow: bool,
+        mut each: impl AsyncFnMut(Frame) -> Result<()>,
+    ) -> Result<()> {
+        let mut offset = 0;
+        loop {
+            let response = self
+                .insist(|| {
+                    Ok(self.request(Method::GET, path).query(&[("offset", offset)]).query(&[("follow", follow)]))
+                })
+                .await?;
+            let mut stream = body_reader(response);
+            while let Ok(buffered) = stream.fill_buf().await {
+                if buffered.is_empty() {
+                    return Ok(());
+                }
+                let Ok(frame) = frame::read(&mut stream).await else { break };
+                offset += frame.encoded_len();
+                each(frame).await?;
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    }
+}
+
+pub fn body_reader(response: Response) -> impl tokio::io::AsyncBufRead + Unpin + Send {
+    tokio_util::io::StreamReader::new(response.bytes_stream().map_err(std::io::Error::other))
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "The token is read from standard input:\n  benchyard login < data/admin.token")]
+pub struct Login {
+    #[arg(default_value = DEFAULT_URL, env = "BENCHYARD_URL")]
+    url: String,
+}
+
+impl Login {
+    pub async fn execute(self) -> Result<()> {
+        let (url, mut token) = (parse_url(&self.url)?, String::new());
+        if std::io::stdin().is_terminal() {
+            say(format_args!("paste the token for {url}"));
+            let _hidden = super::exec::Mode::change(|mode| mode.local_modes.remove(rustix::termios::LocalModes::ECHO))?;
+            std::io::stdin().read_line(&mut token)?;
+        } else {
+            std::io::stdin().read_line(&mut token)?;
+        }
+        ensure!(
+            !token.trim().is_empty(),
+            "no token came on standard input; try `benchyard login {url} < data/admin.token`"
+        );
+        let client = Client::to(url.clone(), &token)?;
+        client.get::<serde_json::Value>(&["providers"]).await?;
+        let path = login_file()?;
+        let folder = path.parent().context("the login has no folder")?;
+        std::fs::create_dir_all(folder)?;
+        // A temporary file has mode 0600.
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        file.write_all(&serde_json::to_vec(&Stored { url: url.to_string(), token: client.token })?)?;
+        file.persist(&path)?;
+        say(format_args!("logged in to {url}; the token is in {}", path.display()));
+        Ok(())
+    }
+}

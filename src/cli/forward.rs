@@ -1,0 +1,67 @@
+//! `forward`.
+
+use std::net::Ipv4Addr;
+
+use anyhow::{Context, Result};
+use reqwest::{Method, header};
+use tokio::net::{TcpListener, TcpStream};
+
+use super::client::Client;
+use super::screen::{print, say};
+use crate::store::LeaseState;
+use crate::web::leases::LeaseView;
+
+#[derive(clap::Args)]
+pub struct Forward {
+    /// A leased bench's id or name
+    bench: String,
+    /// The bench's port, or LOCAL:REMOTE; a local port of 0 takes any that is free
+    #[arg(required = true, value_name = "[LOCAL:]REMOTE", value_parser = ports)]
+    ports: Vec<(u16, u16)>,
+}
+
+fn ports(text: &str) -> Result<(u16, u16), std::num::ParseIntError> {
+    let (local, remote) = text.split_once(':').unwrap_or((text, text));
+    Ok((local.parse()?, remote.parse()?))
+}
+
+impl Forward {
+    /// Runs until it is interrupted or the lease ends.
+    pub async fn execute(self, client: &Client) -> Result<()> {
+        let mut lease: LeaseView = client.get(&["leases", &self.bench]).await?;
+        for (local, remote) in self.ports.into_iter().filter(|_| lease.state == LeaseState::Active) {
+            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local)).await;
+            let listener = listener
+                .with_context(|| format!("cannot listen on port {local} here; name another, as in 0:{remote}"))?;
+            print(format_args!("{} -> {}:{remote}", listener.local_addr()?, self.bench))?;
+            tokio::spawn(accept(client.clone(), self.bench.clone(), listener, remote));
+        }
+        while lease.state == LeaseState::Active {
+            tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+            lease = client.get(&["leases", &lease.id.to_string()]).await?;
+        }
+        anyhow::bail!("lease {} is {}", lease.id, super::look::word(lease.state))
+    }
+}
+
+async fn accept(client: Client, bench: String, listener: TcpListener, remote: u16) {
+    loop {
+        let (accepted, client, bench) = (listener.accept().await, client.clone(), bench.clone());
+        tokio::spawn(async move {
+            if let Err(error) = async { join(&client, &bench, remote, accepted?.0).await }.await {
+                say(format_args!("{error:#}"));
+            }
+        });
+    }
+}
+
+async fn join(client: &Client, bench: &str, remote: u16, mut local: TcpStream) -> Result<()> {
+    let request = client.request(Method::GET, &["benches", bench, "ports", &remote.to_string()]);
+    let request =
+        request.version(reqwest::Version::HTTP_11).header(header::CONNECTION, "upgrade").header(header::UPGRADE, "tcp");
+    let mut tunnel = client.once(request).await?.upgrade().await?;
+    local.set_nodelay(true)?;
+    // A reset is how many programs end a connection.
+    _ = tokio::io::copy_bidirectional(&mut local, &mut tunnel).await;
+    Ok(())
+}

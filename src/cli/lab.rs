@@ -1,0 +1,86 @@
+//! `init` and `check`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use include_dir::{Dir, include_dir};
+
+use super::screen::{print, say};
+use crate::lab::{self, Catalog};
+use crate::settings::ProviderKind;
+
+static STARTER: [(&str, Dir); 3] = [
+    ("images", include_dir!("$CARGO_MANIFEST_DIR/images")),
+    ("recipes", include_dir!("$CARGO_MANIFEST_DIR/recipes")),
+    ("roles", include_dir!("$CARGO_MANIFEST_DIR/roles")),
+];
+
+#[derive(clap::Args)]
+pub struct Init {
+    /// Gets `benchyard.yaml` and the git repository `lab`
+    dir: PathBuf,
+    /// Where benches will run
+    #[arg(long, value_enum, default_value = "podman")]
+    provider: ProviderKind,
+}
+
+fn files_below(folder: &'static Dir) -> Vec<&'static include_dir::File<'static>> {
+    folder.files().chain(folder.dirs().flat_map(files_below)).collect()
+}
+
+impl Init {
+    pub fn execute(self) -> Result<()> {
+        let (dir, settings) = (self.dir.display(), self.dir.join("benchyard.yaml"));
+        ensure!(!settings.exists(), "{} is there already; choose another folder", settings.display());
+        let files: Vec<_> = STARTER
+            .iter()
+            .flat_map(|(top, folder)| {
+                files_below(folder)
+                    .into_iter()
+                    .map(move |file| (format!("{top}/{}", file.path().display()), file.contents()))
+            })
+            .collect();
+        lab::init(
+            &self.dir.join("lab"),
+            &files.iter().map(|(path, content)| (path.as_str(), *content)).collect::<Vec<_>>(),
+        )?;
+        let kind = match self.provider {
+            ProviderKind::Podman => "podman",
+            ProviderKind::Libvirt => "libvirt",
+        };
+        std::fs::write(&settings, include_str!("benchyard.yaml").replace("KIND", kind))
+            .with_context(|| format!("cannot write {}", settings.display()))?;
+        say(format_args!(
+            "wrote {dir}/benchyard.yaml and the lab {dir}/lab. Next, in {dir}:
+  benchyard serve
+and in another terminal:
+  benchyard login < data/admin.token
+  benchyard run web -- curl -s localhost/health"
+        ));
+        Ok(())
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Check {
+    /// The lab, or the folder that `init` wrote
+    #[arg(default_value = ".")]
+    dir: PathBuf,
+}
+
+impl Check {
+    pub fn execute(self) -> Result<u8> {
+        let inner = self.dir.join("lab");
+        let catalog =
+            Catalog::from_dir(if !self.dir.join("roles").exists() && inner.is_dir() { &inner } else { &self.dir })?;
+        catalog.problems().iter().try_for_each(print)?;
+        let roles = catalog.role_names().count();
+        let valid = catalog.role_names().filter(|name| matches!(catalog.role(name), Some(Ok(_)))).count();
+        say(match catalog.problems().len() {
+            0 => format!("no problems; {roles} of {roles} roles are valid"),
+            1 => format!("1 problem; {valid} of {roles} roles are valid"),
+            count => format!("{count} problems; {valid} of {roles} roles are valid"),
+        });
+        Ok(u8::from(!catalog.problems().is_empty()))
+    }
+}

@@ -1,0 +1,161 @@
+//! The commands that look and steer.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use reqwest::Method;
+
+use super::client::Client;
+use super::screen::{print, print_json, print_table, say};
+use crate::ids::RunId;
+use crate::moment::Moment;
+use crate::pool::{BenchStatus, LabStatus, PoolStatus, ProviderStatus};
+use crate::units::Span;
+use crate::web::runs::{Page, RunView};
+
+/// A state as the API spells it.
+pub fn word(state: impl serde::Serialize) -> String {
+    serde_json::json!(state).as_str().unwrap_or_default().into()
+}
+
+fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+/// To the second, or to the minute once it is long.
+fn roughly(span: Duration) -> Span {
+    let seconds = span.as_secs();
+    Span(Duration::from_secs(if seconds < 600 { seconds } else { seconds / 60 * 60 }))
+}
+
+pub async fn pools(client: &Client, json: bool) -> Result<()> {
+    let pools: Vec<PoolStatus> = client.get(&["pools"]).await?;
+    if json {
+        return print_json(&pools);
+    }
+    let row = |pool: &PoolStatus| {
+        let state = match (&pool.error, &pool.building, &pool.short) {
+            (_, Some(doing), _) => format!("building {}: {doing}", pool.lab_version.as_deref().unwrap_or_default()),
+            (Some(_), ..) => "broken; see below".into(),
+            (_, _, Some(why)) => why.lines().next().unwrap_or_default().into(),
+            _ if pool.version.is_none() => "built when first asked for".into(),
+            _ if pool.version != pool.lab_version => "behind the lab; its build waits for room".into(),
+            _ => String::new(),
+        };
+        let [warm, leased, starting, waiting] =
+            [pool.warm, pool.leased, pool.starting, pool.waiting].map(|count| count.to_string());
+        [pool.role.clone(), or_dash(pool.version.as_ref()), warm, leased, starting, waiting, state]
+    };
+    print_table(["ROLE", "VERSION", "WARM", "LEASED", "STARTING", "WAITING", ""], pools.iter().map(row))?;
+    pools
+        .iter()
+        .filter_map(|pool| Some((&pool.role, pool.error.as_ref()?)))
+        .try_for_each(|(role, error)| print(format_args!("\n{role}: {error}")))?;
+    let (lab, providers): (LabStatus, Vec<ProviderStatus>) =
+        tokio::try_join!(client.get(&["lab"]), client.get(&["providers"]))?;
+    lab.error.inspect(|error| say(format_args!("the lab stays at commit {:.12}: {error}", lab.commit)));
+    for provider in providers {
+        provider
+            .error
+            .iter()
+            .chain(&provider.notices)
+            .for_each(|notice| say(format_args!("provider {}: {notice}", provider.name)));
+    }
+    Ok(())
+}
+
+pub async fn benches(client: &Client, json: bool) -> Result<()> {
+    let benches: Vec<BenchStatus> = client.get(&["benches"]).await?;
+    if json {
+        return print_json(&benches);
+    }
+    let row = |bench: BenchStatus| {
+        let left = bench.expires_at.map(|at| roughly(at.since(Moment::now())));
+        [
+            bench.id.to_string(),
+            or_dash(bench.name),
+            bench.role,
+            bench.role_version,
+            bench.provider,
+            word(bench.state),
+            or_dash(bench.lease),
+            or_dash(left),
+            bench.doing.unwrap_or_default(),
+        ]
+    };
+    print_table(
+        ["BENCH", "NAME", "ROLE", "VERSION", "PROVIDER", "STATE", "LEASE", "LEFT", ""],
+        benches.into_iter().map(row),
+    )
+}
+
+#[derive(clap::Args)]
+pub struct Runs {
+    #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    limit: u32,
+    /// Only those older than this run
+    #[arg(long, value_name = "RUN")]
+    before: Option<RunId>,
+}
+
+impl Runs {
+    pub async fn execute(self, client: &Client, json: bool) -> Result<()> {
+        let runs: Vec<RunView> =
+            client.call(Method::GET, &["runs"], &Page { limit: Some(self.limit), before: self.before }).await?;
+        if json {
+            return print_json(&runs);
+        }
+        let row = |run: RunView| {
+            let took = run.started_at.map(|at| Span(run.finished_at.unwrap_or(Moment::now()).since(at)));
+            let tests = (run.tests.total > 0).then(|| format!("{}/{}", run.tests.passed, run.tests.total));
+            let command = run.command.join(" ").replace('\n', " ").chars().take(60).collect();
+            [
+                run.id.to_string(),
+                run.role,
+                word(run.state),
+                or_dash(run.exit_code),
+                or_dash(tests),
+                roughly(Moment::now().since(run.created_at)).to_string(),
+                or_dash(took),
+                command,
+            ]
+        };
+        print_table(["RUN", "ROLE", "STATE", "EXIT", "PASSED", "AGE", "TOOK", "COMMAND"], runs.into_iter().map(row))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Logs {
+    #[arg(value_name = "RUN|ROLE")]
+    of: String,
+    /// Go on until the run is over
+    #[arg(long, short)]
+    follow: bool,
+}
+
+impl Logs {
+    pub async fn execute(self, client: &Client) -> Result<()> {
+        if self.of.parse::<RunId>().is_err() {
+            return print(
+                client.once(client.request(Method::GET, &["pools", &self.of, "log"])).await?.text().await?.trim_end(),
+            );
+        }
+        super::run::follow(client, &self.of, self.follow, false, || ()).await?;
+        let run: RunView = client.get(&["runs", &self.of]).await?;
+        run.notes.iter().for_each(say);
+        run.reason.inspect(|reason| say(format_args!("run {} {}: {reason}", run.id, word(run.state))));
+        Ok(())
+    }
+}
+
+pub async fn cancel(client: &Client, id: RunId, json: bool) -> Result<()> {
+    let run: RunView = client.call(Method::POST, &["runs", &id.to_string(), "cancel"], &()).await?;
+    say(format_args!("run {id} {}", word(run.state)));
+    if json { print_json(&run) } else { Ok(()) }
+}
+
+pub async fn rebuild(client: &Client, role: &str) -> Result<()> {
+    client.once(client.request(Method::POST, &["pools", role, "rebuild"])).await?;
+    say(format_args!("role {role} is built anew; `benchyard pools` and `benchyard logs {role}` show how far it is"));
+    Ok(())
+}

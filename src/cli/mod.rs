@@ -1,0 +1,190 @@
+//! The command line. Data goes to stdout and progress to stderr.
+
+mod client;
+mod copy;
+mod doctor;
+mod exec;
+mod forward;
+mod lab;
+mod lease;
+mod look;
+mod report;
+mod run;
+mod screen;
+mod serve;
+mod upload;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::ids::RunId;
+use crate::job::ERRORED;
+use client::Client;
+
+/// Clean, configured machines for CI jobs and testers.
+///
+/// Commands that talk to a server read BENCHYARD_URL and BENCHYARD_TOKEN, or what `login` stored.
+#[derive(Parser)]
+#[command(name = "benchyard", version)]
+struct Arguments {
+    /// Print data as JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Write a starter lab, committed to git, and the server's settings
+    Init(lab::Init),
+    /// Validate a lab, with no server
+    Check(lab::Check),
+    /// Run the server
+    Serve(serve::Serve),
+    /// Try each provider and say what to mend
+    Doctor(serve::Config),
+    /// Remove a stopped server's machines and snapshots; runs and settings stay
+    Purge(serve::Purge),
+    /// Store a server's address and token
+    Login(client::Login),
+    /// Lease a bench, upload, run a command, collect its results, recycle the bench
+    Run(Box<run::Run>),
+    /// Lease one bench of each role, all or none
+    Lease(lease::Lease),
+    /// Run a command on a leased bench
+    Exec(exec::Exec),
+    /// Open a terminal on a leased bench
+    Shell(exec::Shell),
+    /// Copy a file or a tree to or from a leased bench
+    Cp(copy::Copy),
+    /// Make ports of a leased bench reachable on this machine's loopback
+    Forward(forward::Forward),
+    /// Make a lease last longer
+    Extend(lease::Extend),
+    /// Give a lease back; its benches are destroyed
+    Release {
+        /// Its id or name, or one of its benches'
+        lease: String,
+    },
+    /// Show each role's pool
+    Pools,
+    /// List all benches
+    Benches,
+    /// List runs, newest first
+    Runs(look::Runs),
+    /// Print a run's output, or the log of a role's latest build
+    Logs(look::Logs),
+    /// Fetch a run's result files and artifacts
+    Download {
+        run: RunId,
+        /// The folder to put them in
+        #[arg(default_value = ".")]
+        dir: std::path::PathBuf,
+    },
+    /// Cancel a run
+    Cancel { run: RunId },
+    /// Build a role anew, while its present snapshot keeps serving
+    Rebuild { role: String },
+    /// Summarise JUnit, TRX and TAP files, with no server
+    Report(report::Report),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+/// Returns the exit status.
+pub fn main() -> u8 {
+    // These pass on a command's status, so their own failures need one that stands apart.
+    let passes_status = std::env::args_os()
+        .skip(1)
+        .find(|word| word != "--json")
+        .is_some_and(|word| ["run", "exec", "shell", "report"].iter().any(|name| word == *name));
+    let arguments = match Arguments::try_parse() {
+        Ok(arguments) => arguments,
+        Err(usage) if passes_status && usage.use_stderr() => return usage.print().map_or(ERRORED, |()| ERRORED),
+        Err(usage) => usage.exit(),
+    };
+    let mut runtime = match arguments.command {
+        Command::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    let outcome = runtime.enable_all().build().map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(dispatch(arguments));
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(|error| {
+        // As for any program whose reader has left.
+        if error.is::<screen::ReaderLeft>() {
+            return 141;
+        }
+        screen::say(format_args!("error: {error:#}"));
+        if passes_status { ERRORED } else { 1 }
+    })
+}
+
+async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
+    let client = Client::new;
+    match command {
+        Command::Check(check) => return check.execute(),
+        Command::Doctor(config) => return doctor::examine(&config.load()?).await,
+        Command::Run(run) => return run.execute(&client()?, json).await,
+        Command::Lease(lease) => return lease.execute(&client()?, json).await,
+        Command::Exec(exec) => return exec.execute(&client()?).await,
+        Command::Shell(shell) => return shell.execute(&client()?).await,
+        Command::Report(report) => return report.execute(json),
+        Command::Init(init) => init.execute(),
+        Command::Serve(serve) => serve.execute(json).await,
+        Command::Purge(purge) => purge.execute().await,
+        Command::Login(login) => login.execute().await,
+        Command::Cp(copy) => copy.execute(&client()?).await,
+        Command::Forward(forward) => forward.execute(&client()?).await,
+        Command::Extend(extend) => extend.execute(&client()?, json).await,
+        Command::Release { lease } => lease::release(&client()?, &lease, json).await,
+        Command::Pools => look::pools(&client()?, json).await,
+        Command::Benches => look::benches(&client()?, json).await,
+        Command::Runs(runs) => runs.execute(&client()?, json).await,
+        Command::Logs(logs) => logs.execute(&client()?).await,
+        Command::Download { run, dir } => run::download(&client()?, run, &dir).await,
+        Command::Cancel { run } => look::cancel(&client()?, run, json).await,
+        Command::Rebuild { role } => look::rebuild(&client()?, &role).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "benchyard", &mut script);
+            screen::print(String::from_utf8_lossy(&script).trim_end())
+        }
+    }?;
+    Ok(0)
+}
+
+/// Resolves to the shell's status for the signal that asks us to stop.
+fn interruption() -> Result<impl Future<Output = u8>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => 130,
+            _ = terminate.recv() => 143,
+        }
+    })
+}
+
+/// `NAME=VALUE`, or `NAME` for this process's own value.
+fn variable(text: &str) -> Result<(String, String), String> {
+    match text.split_once('=') {
+        Some((name, value)) => Ok((name.into(), value.into())),
+        None => std::env::var(text)
+            .map(|value| (text.into(), value))
+            .map_err(|_| format!("{text} is not set here; set it, or write {text}=VALUE")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_arguments_are_consistent() {
+        Arguments::command().debug_assert();
+    }
+}

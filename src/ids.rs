@@ -1,0 +1,104 @@
+//! Typed ids. They are random, so no name is ever used twice.
+
+use std::fmt;
+use std::str::FromStr;
+
+/// Crockford's base 32, in lower case, so that ids fit host names.
+const DIGITS: &[u8; 32] = b"0123456789abcdefghjkmnpqrstvwxyz";
+const LENGTH: u32 = 12;
+
+#[derive(Debug, thiserror::Error)]
+#[error("`{text}` is not a {what} id; those look like `{prefix}0a1b2c3d4e5f`")]
+pub struct BadId {
+    text: String,
+    what: &'static str,
+    prefix: &'static str,
+}
+
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("the kernel has random numbers");
+    bytes
+}
+
+macro_rules! id {
+    ($name:ident, $what:literal, $prefix:literal) => {
+        #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, utoipa::ToSchema)]
+        #[schema(value_type = String)]
+        pub struct $name(u64);
+
+        impl $name {
+            pub fn random() -> Self {
+                Self(u64::from_le_bytes(random()) >> (64 - 5 * LENGTH))
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str($prefix)?;
+                (0..LENGTH).rev().try_for_each(|place| {
+                    fmt::Write::write_char(f, DIGITS[(self.0 >> (5 * place)) as usize % 32].into())
+                })
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                fmt::Display::fmt(self, f)
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = BadId;
+
+            fn from_str(text: &str) -> Result<Self, BadId> {
+                let digits = text.strip_prefix($prefix).filter(|digits| digits.len() == LENGTH as usize);
+                let value = |sum: u64, digit| Some(sum << 5 | DIGITS.iter().position(|&known| known == digit)? as u64);
+                let id = digits.and_then(|digits| digits.bytes().try_fold(0, value));
+                id.map(Self).ok_or_else(|| BadId { text: text.into(), what: $what, prefix: $prefix })
+            }
+        }
+
+        serde_as_text!($name);
+    };
+}
+
+/// Serialises a type through its `Display` and `FromStr`.
+macro_rules! serde_as_text {
+    ($name:ident) => {
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+                to.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                <String as serde::Deserialize>::deserialize(from)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+pub(crate) use serde_as_text;
+
+id!(InstallationId, "installation", "");
+id!(SnapshotId, "snapshot", "s-");
+id!(BenchId, "bench", "b-");
+id!(LeaseId, "lease", "l-");
+id!(RunId, "run", "r-");
+id!(ProcessId, "process", "p-");
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_id_reads_back_only_as_its_own_kind() {
+        let bench = BenchId::random();
+        assert_eq!(bench.to_string().parse::<BenchId>().unwrap(), bench);
+        assert_eq!("b-00000000001z".parse::<BenchId>().unwrap(), BenchId(63));
+        for text in [&bench.to_string(), "l-short", "l-00000000000i", "l-../../../etc"] {
+            assert!(text.parse::<LeaseId>().is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! A run's log holds the process's frames as the agent sent them, so its length is the offset at
+//! which to attach again.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read, SeekFrom, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use benchyard_agent::frame::{self, HEADER, Kind};
+use benchyard_agent::protocol::Exit;
+use bytes::Bytes;
+use futures_util::Stream;
+use tokio::io::{AsyncReadExt, AsyncSeekExt};
+
+use super::Runs;
+use crate::ids::RunId;
+
+pub struct Log {
+    file: File,
+    pub length: u64,
+    /// Known if the log is complete.
+    pub exit: Option<Exit>,
+}
+
+impl Log {
+    /// Drops a last frame that a crash left half written.
+    pub fn open(path: &Path) -> Result<Log> {
+        fs::create_dir_all(path.parent().context("the log has no folder")?)?;
+        let file = File::options().read(true).append(true).create(true).open(path)?;
+        let (size, mut reader) = (file.metadata()?.len(), BufReader::new(&file));
+        let (mut length, mut exit, mut header) = (0, None, [0; HEADER]);
+        while reader.read_exact(&mut header).is_ok() {
+            let [kind, payload @ ..] = header;
+            let payload = u32::from_be_bytes(payload);
+            let end = length + HEADER as u64 + u64::from(payload);
+            if end > size {
+                break;
+            }
+            length = end;
+            if kind == Kind::Exit as u8 {
+                exit = Some(serde_json::from_reader(reader.by_ref().take(payload.into()))?);
+                break;
+            }
+            reader.seek_relative(payload.into())?;
+        }
+        file.set_len(length)?;
+        Ok(Log { file, length, exit })
+    }
+
+    pub fn append(&mut self, kind: Kind, payload: &[u8]) -> Result<()> {
+        let frame = frame::encode(kind, payload);
+        self.file.write_all(&frame).context("cannot write the run's log")?;
+        self.length += frame.len() as u64;
+        Ok(())
+    }
+}
+
+impl Runs {
+    /// A log's bytes from `offset`. With `follow`, it ends only when the run has its verdict.
+    pub fn read_log(
+        &self,
+        id: RunId,
+        offset: u64,
+        follow: bool,
+    ) -> impl Stream<Item = io::Result<Bytes>> + Send + use<> {
+        let (path, pool) = (self.folders.log(id), self.pool.clone());
+        let over = self.live(id).filter(|_| follow).map(|live| live.over.subscribe());
+        futures_util::stream::try_unfold((None, over), move |(mut file, mut over): (Option<tokio::fs::File>, _)| {
+            let (path, pool) = (path.clone(), pool.clone());
+            async move {
+                loop {
+                    // Looked at before reading, so that no last output is missed.
+                    let finished = over.as_mut().is_none_or(|over| *over.borrow_and_update());
+                    if file.is_none() && path.exists() {
+                        file.insert(tokio::fs::File::open(&path).await?).seek(SeekFrom::Start(offset)).await?;
+                    }
+                    let mut chunk = Vec::with_capacity(256 << 10);
+                    if let Some(open) = &mut file
+                        && open.read_buf(&mut chunk).await? > 0
+                    {
+                        return Ok(Some((chunk.into(), (file, over))));
+                    }
+                    let Some(over) = over.as_mut().filter(|_| !finished) else { return Ok(None) };
+                    tokio::select! {
+                        Ok(()) = over.changed() => {}
+                        // An error, not an end: the reader must come back for the rest.
+                        () = pool.stopping() => return Err(io::Error::other("the server is stopping")),
+                    }
+                }
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_log_cut_anywhere_resumes_at_a_whole_frame() {
+        let dir = tempfile::tempdir().unwrap();
+        let exit = Exit { status: 3, timed_out: false };
+        let whole =
+            [frame::encode(Kind::Stdout, b"one"), frame::encode(Kind::Exit, &serde_json::to_vec(&exit).unwrap())]
+                .concat();
+        for cut in 0..=whole.len() {
+            fs::write(dir.path().join("log"), &whole[..cut]).unwrap();
+            let log = Log::open(&dir.path().join("log")).unwrap();
+            let expected = if cut == whole.len() { (cut, Some(exit)) } else { (if cut < 8 { 0 } else { 8 }, None) };
+            assert_eq!((log.length as usize, log.exit), expected);
+            assert_eq!(fs::read(dir.path().join("log")).unwrap(), whole[..expected.0]);
+        }
+    }
+}

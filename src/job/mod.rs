@@ -1,0 +1,157 @@
+//! Runs: lease, upload, run, collect, recycle. The server drives each one, so a run outlives both
+//! its client's connection and the server's own restart.
+
+mod collect;
+mod drive;
+mod folder;
+mod log;
+mod outcomes;
+mod request;
+mod verdict;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use parking_lot::Mutex;
+use tokio::io::AsyncRead;
+use tokio::sync::{Notify, watch};
+use tokio_util::sync::CancellationToken;
+
+use crate::ids::RunId;
+use crate::moment::Moment;
+use crate::pool::{LeaseRequest, Pool, Refusal};
+use crate::store::{Run, RunState};
+pub use folder::{RunFile, RunFolders, inside};
+pub use outcomes::TestOutcome;
+pub use request::{Order, RunRequest, check_command};
+pub use verdict::{ERRORED, Summary};
+
+/// Where uploads go and commands start.
+pub const WORK: &str = "/work";
+
+/// What a run's own lease allows for uploading and collecting.
+const OVERHEAD: Duration = Duration::from_secs(2 * 3600);
+
+pub struct Runs {
+    pool: Arc<Pool>,
+    pub folders: RunFolders,
+    live: Mutex<HashMap<RunId, Arc<Live>>>,
+}
+
+/// A run that is being driven.
+#[derive(Default)]
+struct Live {
+    cancel: CancellationToken,
+    heartbeat: Notify,
+    uploaded: Notify,
+    /// Fires when the log grows, and turns true once the verdict is stored.
+    over: watch::Sender<bool>,
+}
+
+impl Runs {
+    /// Takes up the runs that an earlier server left unfinished.
+    pub async fn open(pool: Arc<Pool>) -> Result<Arc<Runs>> {
+        let unfinished = pool.store.unfinished_runs().await?;
+        let folders = RunFolders::open(&pool.settings.data, &unfinished)?;
+        let runs = Arc::new(Runs { pool, folders, live: Mutex::default() });
+        unfinished.into_iter().for_each(|run| runs.launch(run));
+        Ok(runs)
+    }
+
+    fn launch(self: &Arc<Self>, run: Run) {
+        let live = Arc::new(Live::default());
+        self.live.lock().insert(run.id, live.clone());
+        self.pool.spawn(self.clone().drive(run, live));
+    }
+
+    fn live(&self, id: RunId) -> Option<Arc<Live>> {
+        self.live.lock().get(&id).cloned()
+    }
+
+    pub async fn submit(self: &Arc<Self>, request: RunRequest, owner: String) -> Result<Run> {
+        let (order, spec) = request.check(&self.pool)?;
+        let (new_lease, lease, slot) = match &request.lease {
+            Some(reference) => {
+                let lease = self.pool.find_lease(reference).await?;
+                let slot = request.slot_in(&lease, reference)?;
+                lease.leased(slot)?;
+                (None, lease.id, slot)
+            }
+            None => {
+                let (roles, image, require_current) =
+                    (request.role.into_iter().collect(), request.image, request.require_current);
+                let wish = LeaseRequest {
+                    roles,
+                    name: None,
+                    image,
+                    owner,
+                    ttl: request.timeout.0 + OVERHEAD,
+                    wait: request.wait.0,
+                    require_current,
+                };
+                let new = self.pool.draft_lease(wish).await?;
+                let id = new.id;
+                (Some(new), id, 0)
+            }
+        };
+        let run = Run {
+            id: RunId::random(),
+            job: None,
+            lease,
+            slot,
+            state: RunState::Queued,
+            request: serde_json::to_string(&order)?,
+            stale_files: None,
+            summary: None,
+            created_at: Moment::now(),
+            started_at: None,
+            finished_at: None,
+        };
+        // A task of its own: a client that hangs up must not leave a run that nobody drives.
+        let runs = self.clone();
+        let open = tokio::spawn(async move {
+            runs.folders.put_spec(run.id, &spec)?;
+            let opened = runs.pool.store.open_run(&run, new_lease.as_ref(), &runs.pool.current_versions()).await;
+            opened.inspect_err(|_| runs.folders.clear_pending(run.id))?;
+            runs.launch(run.clone());
+            runs.pool.wake();
+            Ok(run)
+        });
+        open.await?
+    }
+
+    pub async fn get(&self, id: RunId) -> Result<Run> {
+        Ok(self.pool.store.run(id).await?.ok_or_else(|| Refusal::NotFound(format!("there is no run {id}")))?)
+    }
+
+    pub async fn upload(&self, id: RunId, archive: impl AsyncRead + Unpin) -> Result<()> {
+        let run = self.get(id).await?;
+        ensure!(Order::of(&run)?.upload, Refusal::Conflict(format!("run {id} was started without `upload`")));
+        // An upload that is repeated after a lost answer is no error.
+        if run.state == RunState::Queued && !self.folders.upload(id).exists() {
+            self.folders.put_upload(id, archive, self.pool.settings.runs.max_upload).await?;
+        } else {
+            tokio::io::copy(&mut { archive }, &mut tokio::io::sink()).await?;
+        }
+        match self.live(id) {
+            Some(live) => live.uploaded.notify_one(),
+            None => self.folders.clear_pending(id),
+        }
+        Ok(())
+    }
+
+    pub fn heartbeat(&self, id: RunId) {
+        self.live(id).inspect(|live| live.heartbeat.notify_one());
+    }
+
+    /// Returns once the run is over. One that has its verdict already keeps it.
+    pub async fn cancel(&self, id: RunId) -> Result<Run> {
+        if let Some(live) = self.live(id) {
+            live.cancel.cancel();
+            live.over.subscribe().wait_for(|over| *over).await?;
+        }
+        self.get(id).await
+    }
+}

@@ -1,0 +1,170 @@
+//! What a run is asked to do.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use benchyard_agent::protocol::Spec;
+use serde::{Deserialize, Serialize};
+
+use super::{WORK, inside};
+use crate::pool::{Pool, Refusal};
+use crate::store::{Lease, Run};
+use crate::units::Span;
+
+const MAX_GLOBS: usize = 100;
+
+#[derive(Debug, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RunRequest {
+    /// May be left out with `lease`.
+    pub role: Option<String>,
+    pub image: Option<String>,
+    /// Runs on this lease or leased bench, and leaves it leased.
+    pub lease: Option<String>,
+    /// The program and its arguments; no shell reads them.
+    pub command: Vec<String>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    /// Masked in the log, and forgotten once the command has started.
+    #[serde(default)]
+    pub secret_env: BTreeMap<String, String>,
+    /// The run waits for `PUT /runs/{id}/upload`.
+    #[serde(default)]
+    pub upload: bool,
+    /// Globs, relative to the working folder.
+    #[serde(default)]
+    pub results: Vec<String>,
+    #[serde(default)]
+    pub artifacts: Vec<String>,
+    pub keep_on_failure: Option<Span>,
+    /// Default: 1h.
+    #[serde(default = "minutes::<60>")]
+    pub timeout: Span,
+    /// How long to wait for a bench. Default: 30m.
+    #[serde(default = "minutes::<30>")]
+    pub wait: Span,
+    #[serde(default)]
+    pub require_current: bool,
+    /// The run is cancelled when `POST /runs/{id}/heartbeat` stops coming.
+    #[serde(default)]
+    pub heartbeat: bool,
+    /// Where the run came from, such as a CI job's page.
+    pub link: Option<String>,
+}
+
+fn minutes<const N: u64>() -> Span {
+    Span(Duration::from_secs(60 * N))
+}
+
+/// The part of a request that is kept for good. It holds no variables.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Order {
+    /// With secrets masked.
+    pub command: Vec<String>,
+    pub owns_lease: bool,
+    pub upload: bool,
+    pub results: Vec<String>,
+    pub artifacts: Vec<String>,
+    pub keep_on_failure: Option<Span>,
+    pub timeout: Span,
+    pub heartbeat: bool,
+    pub link: Option<String>,
+}
+
+impl Order {
+    pub fn of(run: &Run) -> Result<Order> {
+        Ok(serde_json::from_str(&run.request)?)
+    }
+}
+
+fn invalid(why: impl Into<String>) -> Refusal {
+    Refusal::Invalid(why.into())
+}
+
+/// Refuses what `execve` can't take.
+pub fn check_command<'a>(command: &[String], env: impl IntoIterator<Item = (&'a String, &'a String)>) -> Result<()> {
+    ensure!(command.first().is_some_and(|program| !program.is_empty()), invalid("the command is empty"));
+    ensure!(command.iter().all(|word| !word.contains('\0')), invalid("the command holds a NUL character"));
+    for (name, value) in env {
+        ensure!(
+            !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0'),
+            invalid(format!("{name:?} can't be set as a variable"))
+        );
+    }
+    Ok(())
+}
+
+fn check_globs(globs: &[String]) -> Result<Vec<String>> {
+    ensure!(globs.len() <= MAX_GLOBS, invalid(format!("a run takes at most {MAX_GLOBS} globs of each kind")));
+    let check = |glob: &String| {
+        let relative = glob.strip_prefix(WORK).and_then(|rest| rest.strip_prefix('/')).unwrap_or(glob);
+        let leaves =
+            || invalid(format!("`{glob}` leaves the working folder {WORK}; have the command copy the files into it"));
+        let tidy = inside(relative).ok_or_else(leaves)?.display().to_string();
+        benchyard_agent::files::matcher(&tidy)
+            .map_err(|error| invalid(format!("`{glob}` is not a glob: {}", error.kind())))?;
+        Ok(if tidy.is_empty() { "**".into() } else { tidy })
+    };
+    globs.iter().map(check).collect()
+}
+
+impl RunRequest {
+    pub(super) fn check(&self, pool: &Pool) -> Result<(Order, Spec)> {
+        ensure!(self.role.is_some() || self.lease.is_some(), invalid("a run needs a role or a lease"));
+        check_command(&self.command, self.env.iter().chain(&self.secret_env))?;
+        pool.check_ttl("a time-out", self.timeout.0)?;
+        self.keep_on_failure.map(|span| pool.check_ttl("the time to keep a bench", span.0)).transpose()?;
+        let for_own_lease = self.keep_on_failure.is_some() || self.image.is_some() || self.require_current;
+        ensure!(
+            self.lease.is_none() || !for_own_lease,
+            invalid("a run on a given lease can't choose its image or version, or keep its bench; the lease decides")
+        );
+        if let Some(link) = &self.link {
+            ensure!(
+                reqwest::Url::parse(link).is_ok_and(|url| matches!(url.scheme(), "http" | "https")),
+                invalid("the link must be an http or https URL")
+            );
+        }
+        let mask: Vec<_> = self.secret_env.values().cloned().collect();
+        let order = Order {
+            command: self.command.iter().map(|word| benchyard_agent::mask::Mask::text(&mask, word)).collect(),
+            owns_lease: self.lease.is_none(),
+            upload: self.upload,
+            results: check_globs(&self.results)?,
+            artifacts: check_globs(&self.artifacts)?,
+            keep_on_failure: self.keep_on_failure,
+            timeout: self.timeout,
+            heartbeat: self.heartbeat,
+            link: self.link.clone(),
+        };
+        let env = self.env.clone().into_iter().chain(self.secret_env.clone()).collect();
+        Ok((
+            order,
+            Spec {
+                argv: self.command.clone(),
+                env,
+                cwd: Some(WORK.into()),
+                timeout: Some(self.timeout.0),
+                mask,
+                ..Spec::default()
+            },
+        ))
+    }
+
+    /// The slot of a given lease that the run is for.
+    pub(super) fn slot_in(&self, lease: &Lease, reference: &str) -> Result<usize> {
+        let has_role = |slot: &usize| {
+            self.role.as_deref().is_none_or(|role| lease.slots[*slot].role.split('@').next() == Some(role))
+        };
+        let named = lease.slot_named(reference);
+        let fitting: Vec<_> =
+            (0..lease.slots.len()).filter(|&slot| named.is_none_or(|named| named == slot)).filter(has_role).collect();
+        let [slot] = fitting[..] else {
+            let benches: Vec<_> =
+                lease.slots.iter().map(|slot| format!("{} (role {})", slot.name, slot.role)).collect();
+            bail!(invalid(format!("{} of the lease's benches fit; name one of {}", fitting.len(), benches.join(", "))));
+        };
+        Ok(slot)
+    }
+}

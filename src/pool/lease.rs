@@ -1,0 +1,192 @@
+//! Asking for benches, and giving them back.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+
+use super::{Pool, Refusal, Waiting};
+use crate::ids::{BenchId, LeaseId, SnapshotId};
+use crate::moment::Moment;
+use crate::store::{Lease, LeaseState, NewLease};
+use crate::units::Span;
+
+const MAX_SLOTS: usize = 64;
+
+pub struct LeaseRequest {
+    pub roles: Vec<String>,
+    pub name: Option<String>,
+    pub image: Option<String>,
+    pub owner: String,
+    pub ttl: Duration,
+    pub wait: Duration,
+    pub require_current: bool,
+}
+
+/// A bench in an active lease.
+#[derive(Clone, Copy)]
+pub struct Leased {
+    pub bench: BenchId,
+    pub snapshot: SnapshotId,
+}
+
+impl Lease {
+    /// The bench in a slot, for as long as the lease lasts.
+    pub fn leased(&self, slot: usize) -> Result<Leased, Refusal> {
+        let bench = self.slots.get(slot).and_then(|slot| Some(Leased { bench: slot.bench?, snapshot: slot.snapshot? }));
+        bench.filter(|_| self.state == LeaseState::Active).ok_or_else(|| self.inactive())
+    }
+
+    /// By its own name or its bench's id.
+    pub fn slot_named(&self, reference: &str) -> Option<usize> {
+        self.slots
+            .iter()
+            .position(|slot| slot.name == reference || slot.bench.is_some_and(|bench| bench.to_string() == reference))
+    }
+
+    fn inactive(&self) -> Refusal {
+        match self.state {
+            LeaseState::Waiting | LeaseState::Active => {
+                Refusal::Conflict(format!("lease {} is still waiting for its benches", self.id))
+            }
+            LeaseState::Released => Refusal::Gone(format!("lease {} was released", self.id)),
+            LeaseState::Expired => Refusal::Gone(format!("lease {} expired at {}", self.id, self.deadline)),
+            LeaseState::Refused => Refusal::Gone(self.error.clone().unwrap_or_default()),
+        }
+    }
+}
+
+impl Pool {
+    pub fn check_ttl(&self, what: &str, ttl: Duration) -> Result<()> {
+        let max = self.settings.leases.max_ttl;
+        ensure!(!ttl.is_zero(), Refusal::Invalid(format!("{what} must be more than zero")));
+        ensure!(
+            ttl <= max.0,
+            Refusal::Invalid(format!(
+                "{what} of {} is over this server's limit of {max} (`leases.max_ttl`)",
+                Span(ttl)
+            ))
+        );
+        Ok(())
+    }
+
+    /// Checks a request, and names its slots.
+    pub async fn draft_lease(&self, request: LeaseRequest) -> Result<NewLease> {
+        let LeaseRequest { roles, name, image, owner, ttl, wait, require_current } = request;
+        ensure!(
+            (1..=MAX_SLOTS).contains(&roles.len()),
+            Refusal::Invalid(format!("a lease takes 1 to {MAX_SLOTS} roles"))
+        );
+        if let Some(name) = &name {
+            let plain = name.len() <= 40
+                && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+                && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+            let like_an_id = name.parse::<BenchId>().is_ok() || name.parse::<LeaseId>().is_ok();
+            ensure!(
+                plain && !like_an_id,
+                Refusal::Invalid("a lease's name is up to 40 letters, digits, `-`, `_` and `.`, and no id".into())
+            );
+        }
+        if require_current {
+            self.fetch_lab().await?;
+        }
+        let id = LeaseId::random();
+        let mut slots = Vec::new();
+        for (position, role) in roles.iter().enumerate() {
+            let twins = roles[..position].iter().filter(|earlier| *earlier == role).count();
+            let label = if twins == 0 { role.clone() } else { format!("{role}-{}", twins + 1) };
+            let slot = match &name {
+                Some(name) if roles.len() == 1 => name.clone(),
+                Some(name) => format!("{name}-{label}"),
+                None => format!("{label}-{}", id.to_string().trim_start_matches("l-")),
+            };
+            self.require_role(role).await?;
+            // On its own image, a role is just itself, with its pool.
+            let own_image =
+                self.lab.roles().get(role).and_then(|wanted| wanted.valid).map(|(role, _)| role.image.name.clone());
+            let role = image
+                .as_ref()
+                .filter(|&image| Some(image) != own_image.as_ref())
+                .map_or(role.clone(), |image| format!("{role}@{image}"));
+            self.require_role(&role).await?;
+            slots.push((slot, role));
+        }
+        Ok(NewLease { id, name, owner, slots, ttl, wait, require_current })
+    }
+
+    /// A role's version at the lab's head, for the store's hand-over.
+    pub fn current_versions(&self) -> impl Fn(&str) -> Option<String> + Sync + use<> {
+        let roles = self.lab.roles();
+        move |role| roles.current_version(role)
+    }
+
+    pub async fn lease(&self, request: LeaseRequest) -> Result<Lease> {
+        self.check_ttl("a time to live", request.ttl)?;
+        let new = self.draft_lease(request).await?;
+        self.store.open_lease(&new, &self.current_versions()).await?;
+        self.wake();
+        self.lease_by_id(new.id).await
+    }
+
+    pub async fn lease_by_id(&self, id: LeaseId) -> Result<Lease> {
+        Ok(self.store.lease(id).await?.ok_or_else(|| Refusal::NotFound(format!("there is no lease {id}")))?)
+    }
+
+    /// By its id or name, or by one of its benches'.
+    pub async fn find_lease(&self, reference: &str) -> Result<Lease> {
+        let found = self.store.find_lease(reference).await?;
+        Ok(found.ok_or_else(|| {
+            Refusal::NotFound(format!(
+                "no lease has the id, name or bench `{reference}`; `benchyard benches` lists them"
+            ))
+        })?)
+    }
+
+    /// A leased bench by its id or name, or by its lease's if that has only one.
+    pub async fn find_bench(&self, reference: &str) -> Result<Leased> {
+        let lease = self.find_lease(reference).await?;
+        let named = lease.slot_named(reference);
+        if named.is_none() && lease.slots.len() > 1 {
+            let names: Vec<_> = lease.slots.iter().map(|slot| slot.name.as_str()).collect();
+            bail!(Refusal::Invalid(format!("lease {reference} has several benches; name one of {}", names.join(", "))));
+        }
+        Ok(lease.leased(named.unwrap_or(0))?)
+    }
+
+    /// Makes a lease last `ttl` from now, or leaves it if it lasts longer already.
+    pub async fn extend(&self, id: LeaseId, ttl: Duration) -> Result<Lease> {
+        self.check_ttl("a time to live", ttl)?;
+        let extended = self.store.extend(id, Moment::now() + ttl).await?;
+        let lease = self.lease_by_id(id).await?;
+        ensure!(extended, lease.inactive());
+        Ok(lease)
+    }
+
+    pub async fn release(&self, id: LeaseId) -> Result<Lease> {
+        self.store.release(id).await?;
+        let lease = self.lease_by_id(id).await?;
+        self.ended(&lease);
+        Ok(lease)
+    }
+
+    /// Cuts off all that still goes to a lease's benches, and has them destroyed.
+    pub fn ended(&self, lease: &Lease) {
+        self.lease_changes.fire(&lease.id);
+        lease.slots.iter().filter_map(|slot| slot.bench).for_each(|bench| self.links.close(bench));
+        self.wake();
+    }
+
+    pub fn waiting(&self, lease: &Lease) -> Option<Waiting> {
+        if lease.state != LeaseState::Waiting {
+            return None;
+        }
+        let (mut waiting, bench) = self.reasons.lock().leases.get(&lease.id).cloned()?;
+        if let Some(doing) = bench.and_then(|bench| self.doing(bench)) {
+            waiting.reason += &format!(": {doing}");
+        }
+        Some(waiting)
+    }
+
+    pub(super) fn doing(&self, bench: BenchId) -> Option<String> {
+        Some(self.work.lock().get(&bench)?.progress.now()).filter(|doing| !doing.is_empty())
+    }
+}

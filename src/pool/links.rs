@@ -1,0 +1,168 @@
+//! The open connection to each bench's agent, and the watch on its health.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use parking_lot::Mutex;
+use tokio::time::timeout;
+use tracing::warn;
+
+use super::{Pool, Refusal, Site};
+use crate::guest::Guest;
+use crate::ids::{BenchId, SnapshotId};
+use crate::progress::Progress;
+use crate::recipe::Applier;
+use crate::store::{BenchState, Snapshot};
+use crate::units::Span;
+
+/// How long a leased bench may be silent before work on it fails. Its lease stays.
+const LEASED_PATIENCE: Duration = Duration::from_secs(60);
+/// Idle benches are cheap to replace.
+pub const IDLE_PATIENCE: Duration = Duration::from_secs(10);
+
+/// The channel is exclusive, so connecting is done under each bench's own lock.
+#[derive(Default)]
+pub struct Links(Mutex<HashMap<BenchId, Arc<Link>>>);
+
+#[derive(Default)]
+struct Link {
+    connecting: tokio::sync::Mutex<()>,
+    guest: Mutex<Option<Guest>>,
+}
+
+impl Links {
+    fn open(&self, bench: BenchId) -> Option<Guest> {
+        self.0.lock().get(&bench)?.guest.lock().clone().filter(|guest| !guest.is_closed())
+    }
+
+    /// Ends all that is going on with the bench.
+    pub fn close(&self, bench: BenchId) {
+        if let Some(guest) = self.0.lock().remove(&bench).and_then(|link| link.guest.lock().take()) {
+            guest.close();
+        }
+    }
+}
+
+impl Pool {
+    /// The open connection, or a new one. Keeps trying for as long as the machine runs.
+    pub(super) async fn link(self: &Arc<Self>, site: &Site, bench: BenchId, patience: Duration) -> Result<Guest> {
+        let link = self.links.0.lock().entry(bench).or_default().clone();
+        let mut last_failure = None;
+        let connect = async {
+            let _alone = link.connecting.lock().await;
+            if let Some(guest) = self.links.open(bench) {
+                return Ok(guest);
+            }
+            loop {
+                let greet = async { anyhow::Ok(Guest::greet(site.provider.connect(bench).await?, site.epoch).await?) };
+                match greet.await {
+                    Ok(guest) => {
+                        *link.guest.lock() = Some(guest.clone());
+                        self.spawn(self.clone().watch(bench, guest.clone()));
+                        return Ok(guest);
+                    }
+                    Err(error) => last_failure = Some(error),
+                }
+                if matches!(site.provider.is_running(bench).await, Ok(false)) {
+                    bail!("its machine has stopped");
+                }
+                tokio::time::sleep(Duration::from_millis(200)).await;
+            }
+        };
+        let connected = timeout(patience, connect).await;
+        connected.unwrap_or_else(|_| {
+            let cause = last_failure.map(|error| format!(" ({error:#})")).unwrap_or_default();
+            Err(anyhow!("its agent did not answer within {}{cause}", Span(patience)))
+        })
+    }
+
+    /// The connection to a bench that is leased.
+    pub async fn reach(self: &Arc<Self>, bench: BenchId, snapshot: SnapshotId) -> Result<Guest> {
+        if let Some(guest) = self.links.open(bench) {
+            return Ok(guest);
+        }
+        let site = self.site(&self.store.snapshot(snapshot).await?.provider)?;
+        let guest = self.link(site, bench, LEASED_PATIENCE).await;
+        // It may have been released while we connected.
+        if self.state_of(bench).await? != Some(BenchState::Leased) {
+            self.links.close(bench);
+            bail!(Refusal::Gone(format!("the lease of bench {bench} has ended")));
+        }
+        Ok(guest.map_err(|error| Refusal::Unreachable(format!("cannot reach bench {bench}: {error:#}")))?)
+    }
+
+    /// Connects to a bench that was leased before this server started: a VM's network needs it.
+    pub(super) fn relink(self: &Arc<Self>, bench: BenchId, snapshot: SnapshotId) {
+        if let std::collections::hash_map::Entry::Vacant(unknown) = self.links.0.lock().entry(bench) {
+            unknown.insert(Arc::default());
+            let pool = self.clone();
+            self.spawn(async move {
+                if let Err(error) = pool.reach(bench, snapshot).await {
+                    warn!("{error:#}");
+                }
+            });
+        }
+    }
+
+    async fn state_of(&self, bench: BenchId) -> Result<Option<BenchState>> {
+        Ok(self.store.bench(bench).await?.map(|bench| bench.state))
+    }
+
+    /// Takes a warm bench off offer the moment its connection ends or a check fails.
+    fn watch(self: Arc<Self>, bench: BenchId, guest: Guest) -> futures_util::future::BoxFuture<'static, ()> {
+        Box::pin(async move {
+            let checks = async {
+                loop {
+                    tokio::time::sleep(self.settings.check_every.0).await;
+                    match self.check(bench, &guest).await {
+                        Ok(true) => {}
+                        Ok(false) => return guest.close(),
+                        Err(error) => warn!(%bench, "cannot check a bench: {error:#}"),
+                    }
+                }
+            };
+            tokio::select! {
+                () = guest.closed() => {}
+                () = checks => {}
+            }
+            match self.store.move_bench(bench, BenchState::Warm, BenchState::Unchecked).await {
+                Ok(true) => self.wake(),
+                Ok(false) => {}
+                Err(error) => warn!(%bench, "cannot record a lost connection: {error:#}"),
+            }
+        })
+    }
+
+    /// False if the connection is dead.
+    async fn check(&self, bench: BenchId, guest: &Guest) -> Result<bool> {
+        let Some(found) = self.store.bench(bench).await? else { return Ok(false) };
+        if found.state != BenchState::Warm {
+            return Ok(matches!(timeout(LEASED_PATIENCE, guest.ping()).await, Ok(Ok(()))));
+        }
+        let snapshot = self.store.snapshot(found.snapshot).await?;
+        if let Err(error) = self.examine(&snapshot, guest).await
+            && self.store.move_bench(bench, BenchState::Warm, BenchState::Destroying).await?
+        {
+            warn!(%bench, role = snapshot.role, "replacing an idle bench: {error:#}");
+            self.wake();
+        }
+        Ok(true)
+    }
+
+    /// Whether an idle bench still answers and is still ready.
+    pub(super) async fn examine(&self, snapshot: &Snapshot, guest: &Guest) -> Result<()> {
+        let role = self.lab.role_of(snapshot).await?;
+        timeout(IDLE_PATIENCE, guest.ping()).await.context("its agent does not answer")??;
+        if role.ready.is_some() {
+            let (kind, progress) = (self.site(&snapshot.provider)?.provider.kind(), Progress::default());
+            let patience = role.ready_timeout.min(IDLE_PATIENCE);
+            let ready = async {
+                Applier::new(guest, &role, kind, &self.settings, &progress).await?.await_ready(patience).await
+            };
+            timeout(LEASED_PATIENCE, ready).await.context("its agent does not answer")??;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,150 @@
+//! Pools and leases. [`plan`] decides, [`reconcile`] records the intent and acts, and a hand-over
+//! is one guarded write that waits for neither.
+
+mod identity;
+mod lease;
+mod links;
+mod make;
+mod plan;
+mod reconcile;
+mod roles;
+mod signals;
+mod site;
+mod status;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::ids::{BenchId, LeaseId, SnapshotId};
+use crate::progress::Progress;
+use crate::provider::{self, Images};
+use crate::settings::Settings;
+use crate::store::Store;
+pub use lease::{LeaseRequest, Leased};
+pub use plan::Waiting;
+pub use signals::Signals;
+use site::Site;
+pub use status::{BenchStatus, LabStatus, PoolStatus, ProviderStatus};
+
+/// A request that can't be met, as opposed to a fault of ours.
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    Conflict(String),
+    /// It was there, and is over.
+    #[error("{0}")]
+    Gone(String),
+    #[error("{0}")]
+    TooLarge(String),
+    /// The bench doesn't answer.
+    #[error("{0}")]
+    Unreachable(String),
+}
+
+pub struct Pool {
+    pub store: Store,
+    pub settings: Arc<Settings>,
+    lab: roles::Lab,
+    sites: BTreeMap<String, Site>,
+    images: Arc<Images>,
+    links: links::Links,
+    wake: Notify,
+    /// Fires when a lease changes its state.
+    pub lease_changes: Signals<LeaseId>,
+    /// What is being done to each bench. At most one task a bench.
+    work: Mutex<HashMap<BenchId, Work>>,
+    /// The last plan's explanations.
+    reasons: Mutex<plan::Reasons>,
+    stopping: CancellationToken,
+    tasks: TaskTracker,
+}
+
+#[derive(Clone, Default)]
+struct Work {
+    cancel: CancellationToken,
+    progress: Progress,
+}
+
+/// Doubles with each failure in a row, up to five minutes.
+fn back_off(first: Duration, failures: u32) -> Duration {
+    (first * 2u32.pow(failures.saturating_sub(1).min(16))).min(Duration::from_secs(300))
+}
+
+impl Pool {
+    /// Reads the lab and takes over what an earlier server left. Nothing is started yet.
+    pub async fn open(settings: Arc<Settings>, store: Store, stopping: CancellationToken) -> Result<Arc<Pool>> {
+        let images = Images::new(&settings);
+        let owner = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let mut sites = BTreeMap::new();
+        for (name, provider) in
+            provider::open_all(&settings, store.installation().await?, &settings.data.join("providers"), &images)
+        {
+            let epoch = store.claim_provider(&name, &owner).await?;
+            sites.insert(name.clone(), Site::new(name, provider, epoch));
+        }
+        std::fs::create_dir_all(settings.data.join("builds"))?;
+        store.recover().await?;
+        let lab = roles::Lab::open(&settings, &store).await?;
+        Ok(Arc::new(Pool {
+            store,
+            settings,
+            lab,
+            sites,
+            images,
+            links: Default::default(),
+            wake: Notify::new(),
+            lease_changes: Signals::default(),
+            work: Mutex::default(),
+            reasons: Mutex::default(),
+            stopping,
+            tasks: TaskTracker::new(),
+        }))
+    }
+
+    /// Keeps the pools as the lab wants them, until the server stops. Benches stay as they are
+    /// then: the next start takes them over by the same path as after a crash.
+    pub async fn run(self: Arc<Self>) {
+        for name in self.sites.keys() {
+            self.spawn(self.clone().tend_site(name.clone()));
+        }
+        self.spawn(self.clone().follow_lab());
+        self.spawn(self.clone().reconcile_for_ever());
+        self.stopping.cancelled().await;
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+
+    /// A task that ends with the server.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(self.stopping.clone().run_until_cancelled_owned(task));
+    }
+
+    pub async fn stopping(&self) {
+        self.stopping.cancelled().await;
+    }
+
+    /// Has the reconciler look again.
+    pub fn wake(&self) {
+        self.wake.notify_one();
+    }
+
+    fn site(&self, name: &str) -> Result<&Site> {
+        self.sites.get(name).with_context(|| format!("provider {name} is no longer in the server's settings"))
+    }
+
+    fn build_log(&self, snapshot: SnapshotId) -> PathBuf {
+        self.settings.data.join("builds").join(format!("{snapshot}.log"))
+    }
+}

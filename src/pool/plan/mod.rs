@@ -1,0 +1,235 @@
+//! What to do next, as a pure function of what is wanted and what there is. Work in flight counts
+//! as done, so planning again changes nothing.
+//!
+//! Capacity goes to rollouts first, then to those who wait, in their order, then to warm pools.
+
+mod ledger;
+mod queue;
+mod rollout;
+mod supply;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ids::{BenchId, LeaseId, SnapshotId};
+use crate::lab::PoolSize;
+use crate::moment::Moment;
+use crate::provider::Resources;
+use crate::store::{Bench, BenchState, Lease, Snapshot, SnapshotState};
+use ledger::Ledger;
+
+/// After this many failed clones in a row, those who wait are told, and the snapshot is rebuilt.
+pub const CLONE_ATTEMPTS: u32 = 3;
+
+pub struct World<'a> {
+    pub now: Moment,
+    pub roles: &'a BTreeMap<String, Want>,
+    pub sites: &'a BTreeMap<String, Result<Offer, String>>,
+    pub snapshots: &'a [Snapshot],
+    pub benches: &'a [Bench],
+    /// Oldest first.
+    pub waiting: &'a [Lease],
+}
+
+/// What the lab asks for a role.
+#[derive(Clone, Debug, Default)]
+pub struct Want {
+    /// `None` if the role has never been valid.
+    pub build: Option<Build>,
+    /// Why it is broken at the lab's head.
+    pub problems: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Build {
+    pub version: String,
+    pub size: Resources,
+    pub pool: PoolSize,
+    /// The providers that may run it, in order of preference, or why there are none.
+    pub sites: Result<Vec<String>, String>,
+    pub rebuild_every: Option<Duration>,
+    /// A role on another image is built when asked for, and not kept up to date.
+    pub one_off: bool,
+}
+
+/// A provider that is up.
+#[derive(Clone, Debug)]
+pub struct Offer {
+    pub capacity: Resources,
+    pub fingerprint: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Action {
+    Retire(SnapshotId),
+    /// `failures` are those of earlier attempts at this version.
+    Build {
+        role: String,
+        site: String,
+        failures: u32,
+    },
+    Create(SnapshotId),
+    /// Gives up a bench, if it is still in this state.
+    Discard(BenchId, BenchState),
+    Grant(LeaseId),
+    Refuse(LeaseId, String),
+}
+
+/// Why a lease waits.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct Waiting {
+    /// Among those who wait for the same role; the first is 1.
+    pub position: usize,
+    pub reason: String,
+}
+
+#[derive(Debug, Default)]
+pub struct Reasons {
+    /// With the bench whose progress says more.
+    pub leases: HashMap<LeaseId, (Waiting, Option<BenchId>)>,
+    /// Why a role has fewer warm benches than it should.
+    pub pools: HashMap<String, String>,
+}
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub actions: Vec<Action>,
+    pub reasons: Reasons,
+}
+
+/// A role's part of the world, updated as the plan grows.
+#[derive(Default)]
+struct Stock<'a> {
+    /// Not retired; oldest first.
+    snapshots: Vec<&'a Snapshot>,
+    /// Warm, or on the way there, and not yet promised to anybody. Warm ones first.
+    spare: Vec<(&'a Bench, &'a Snapshot)>,
+    /// All that count against `max`.
+    count: u32,
+    leased: u32,
+    builder: Option<BenchId>,
+    /// Sites for which this plan already builds.
+    building: Vec<&'a str>,
+    /// Snapshots from which a bench is being made.
+    cloning: Vec<SnapshotId>,
+    queue: usize,
+}
+
+struct Planner<'a> {
+    world: &'a World<'a>,
+    stocks: HashMap<&'a str, Stock<'a>>,
+    ledgers: HashMap<&'a str, Ledger>,
+    plan: Plan,
+}
+
+pub fn plan(world: &World) -> Plan {
+    let mut planner = Planner::new(world);
+    planner.roll_out();
+    planner.serve_queue();
+    planner.fill_pools();
+    planner.plan
+}
+
+fn size_of(snapshot: &Snapshot) -> Resources {
+    Resources { cpus: snapshot.cpus.into(), memory: snapshot.memory as i64 }
+}
+
+impl<'a> Planner<'a> {
+    /// Takes stock, dropping what is no longer wanted.
+    fn new(world: &'a World<'a>) -> Planner<'a> {
+        let ledgers = world
+            .sites
+            .iter()
+            .filter_map(|(name, offer)| Some((name.as_str(), Ledger::new(offer.as_ref().ok()?.capacity))));
+        let mut planner = Planner { world, stocks: HashMap::new(), ledgers: ledgers.collect(), plan: Plan::default() };
+        for snapshot in world.snapshots.iter().filter(|snapshot| snapshot.state != SnapshotState::Retired) {
+            planner.stock(&snapshot.role).snapshots.push(snapshot);
+        }
+        planner.retire_unwanted();
+        let snapshots: HashMap<_, _> = world.snapshots.iter().map(|snapshot| (snapshot.id, snapshot)).collect();
+        for bench in world.benches {
+            if let Some(snapshot) = snapshots.get(&bench.snapshot) {
+                planner.count(bench, snapshot);
+            }
+        }
+        for stock in planner.stocks.values_mut() {
+            stock.spare.sort_by_key(|(bench, _)| bench.state != BenchState::Warm);
+        }
+        planner
+    }
+
+    fn count(&mut self, bench: &'a Bench, snapshot: &'a Snapshot) {
+        let stock = self.stocks.entry(&snapshot.role).or_default();
+        let wanted =
+            snapshot.state != SnapshotState::Failed && stock.snapshots.iter().any(|kept| kept.id == snapshot.id);
+        stock.count += u32::from(bench.state != BenchState::Building && snapshot.state != SnapshotState::Trial);
+        let mut leaving = bench.state == BenchState::Destroying;
+        match bench.state {
+            BenchState::Leased => stock.leased += 1,
+            BenchState::Destroying => {}
+            _ if !wanted => {
+                leaving = true;
+                self.plan.actions.push(Action::Discard(bench.id, bench.state));
+            }
+            BenchState::Building => stock.builder = Some(bench.id),
+            BenchState::Starting | BenchState::Warm | BenchState::Unchecked => stock.spare.push((bench, snapshot)),
+        }
+        if bench.state == BenchState::Starting {
+            stock.cloning.push(snapshot.id);
+        }
+        if let Some(ledger) = self.ledgers.get_mut(snapshot.provider.as_str()) {
+            ledger.occupy(size_of(snapshot), leaving);
+            if !leaving && matches!(snapshot.state, SnapshotState::Building | SnapshotState::Trial) {
+                ledger.count_build(size_of(snapshot));
+            }
+        }
+    }
+
+    fn stock(&mut self, role: &'a str) -> &mut Stock<'a> {
+        self.stocks.entry(role).or_default()
+    }
+
+    fn snapshot(&self, role: &str, site: &str, states: &[SnapshotState]) -> Option<&'a Snapshot> {
+        self.stocks
+            .get(role)?
+            .snapshots
+            .iter()
+            .copied()
+            .find(|snapshot| snapshot.provider == site && states.contains(&snapshot.state))
+    }
+
+    /// Keeps each pool at its size with what capacity is left.
+    fn fill_pools(&mut self) {
+        let mut short = Vec::new();
+        for (role, want) in self.world.roles {
+            let Some(build) = &want.build else { continue };
+            let spare = &self.stock(role).spare;
+            short.push((role, build, (build.pool.warm as usize).saturating_sub(spare.len())));
+            // A bench on trial comes on top, and only those that are warm are given up.
+            let warm = spare.iter().filter(|(bench, _)| bench.state == BenchState::Warm);
+            let surplus: Vec<_> =
+                warm.skip(build.pool.warm as usize).map(|(bench, _)| Action::Discard(bench.id, bench.state)).collect();
+            self.plan.actions.extend(surplus);
+        }
+        // A bench each in turn, the emptiest pool first, so that none takes all the room.
+        short.sort_by_key(|(_, build, missing)| build.pool.warm as usize - missing);
+        while !short.is_empty() {
+            short.retain_mut(|(role, build, missing)| {
+                let Some(left) = missing.checked_sub(1) else { return false };
+                *missing = left;
+                match self.supply(role, build, supply::Need::Warm) {
+                    supply::Supply::Coming => return true,
+                    supply::Supply::Building => {}
+                    supply::Supply::Waits(why) | supply::Supply::Fails(why) => {
+                        _ = self.plan.reasons.pools.insert(role.to_string(), why)
+                    }
+                }
+                false
+            });
+        }
+    }
+}

@@ -1,0 +1,253 @@
+//! The loop that reads the store, plans, records each intent and starts the work. A wake-up
+//! carries nothing, and recovery after a crash is the same path.
+
+use std::collections::{BTreeMap, HashMap};
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use futures_util::FutureExt;
+use tracing::{error, info};
+
+use super::plan::{Action, Build, Offer, Want, World, plan};
+use super::roles::{Roles, Wanted};
+use super::{Pool, Work};
+use crate::ids::{BenchId, SnapshotId};
+use crate::lab::Role;
+use crate::moment::Moment;
+use crate::progress::Progress;
+use crate::provider::{MachineKind, Resources};
+use crate::store::{BenchState, Lease, LeaseState, Snapshot, SnapshotState};
+
+/// Changes wake the loop. This catches what nothing announces, such as a snapshot's age.
+const SAFETY_NET: Duration = Duration::from_secs(5);
+
+/// What one pass has read.
+struct Pass {
+    roles: Arc<Roles>,
+    offers: BTreeMap<String, Result<Offer, String>>,
+    snapshots: HashMap<SnapshotId, Snapshot>,
+    waiting: Vec<Lease>,
+}
+
+impl Pool {
+    pub(super) async fn reconcile_for_ever(self: Arc<Self>) {
+        loop {
+            let pause = self.reconcile().await.unwrap_or_else(|error| {
+                error!("cannot reconcile: {error:#}");
+                Duration::from_secs(1)
+            });
+            _ = tokio::time::timeout(pause, self.wake.notified()).await;
+        }
+    }
+
+    /// Returns how long nothing is due.
+    async fn reconcile(self: &Arc<Self>) -> Result<Duration> {
+        let now = Moment::now();
+        let (waiting, active): (Vec<_>, Vec<_>) =
+            self.store.live_leases().await?.into_iter().partition(|lease| lease.state == LeaseState::Waiting);
+        for lease in active.iter().filter(|lease| lease.deadline <= now) {
+            if self.store.expire(lease.id, now).await? {
+                info!(lease = %lease.id, "expired");
+                self.ended(lease);
+            }
+        }
+        // Work first: a task that has ended has also written its outcome, so the store shows it.
+        let busy: HashMap<_, _> = self.work.lock().clone();
+        let (snapshots, benches) = self.store.machines().await?;
+        let roles = self.lab.roles();
+        let named = snapshots
+            .iter()
+            .map(|snapshot| &snapshot.role)
+            .chain(waiting.iter().flat_map(|lease| &lease.slots).map(|slot| &slot.role));
+        let wanted = roles.named.keys().chain(named.filter(|name| name.contains('@')));
+        let wants = wanted.filter_map(|name| Some((name.clone(), self.want(roles.get(name)?)))).collect();
+        let offer = |site: &super::Site| {
+            site.health
+                .lock()
+                .clone()
+                .map(|found| Offer { capacity: found.capacity, fingerprint: found.fingerprint.clone() })
+        };
+        let offers = self.sites.iter().map(|(name, site)| (name.clone(), offer(site))).collect();
+
+        let plan = plan(&World {
+            now,
+            roles: &wants,
+            sites: &offers,
+            snapshots: &snapshots,
+            benches: &benches,
+            waiting: &waiting,
+        });
+        let due = waiting
+            .iter()
+            .chain(&active)
+            .map(|lease| lease.deadline)
+            .chain(snapshots.iter().map(|snapshot| snapshot.retry_at));
+        let next = due.filter(|&at| at > now).min().map_or(SAFETY_NET, |at| at.since(now).min(SAFETY_NET));
+        let pass = Pass {
+            roles,
+            offers,
+            snapshots: snapshots.into_iter().map(|snapshot| (snapshot.id, snapshot)).collect(),
+            waiting,
+        };
+        *self.reasons.lock() = plan.reasons;
+        for action in plan.actions {
+            self.act(action, &pass).await?;
+        }
+        for bench in benches {
+            let snapshot = &pass.snapshots[&bench.snapshot];
+            let reachable = matches!(pass.offers.get(&snapshot.provider), Some(Ok(_)));
+            match (bench.state, busy.get(&bench.id)) {
+                (BenchState::Destroying, Some(work)) => work.cancel.cancel(),
+                (BenchState::Destroying | BenchState::Unchecked, None) if reachable => {
+                    self.begin(bench.id, bench.state, snapshot.clone())
+                }
+                // Its task ended without recording an outcome.
+                (BenchState::Building | BenchState::Starting, None) => {
+                    if snapshot.state == SnapshotState::Building {
+                        self.store.retire_snapshot(snapshot.id).await?;
+                    }
+                    self.act(Action::Discard(bench.id, bench.state), &pass).await?;
+                }
+                (BenchState::Leased, None) if reachable => self.relink(bench.id, snapshot.id),
+                _ => {}
+            }
+        }
+        Ok(next)
+    }
+
+    fn want(&self, wanted: Wanted) -> Want {
+        let build = |(role, _): (Arc<Role>, _)| Build {
+            version: role.version.clone(),
+            size: Resources { cpus: role.size.cpus.into(), memory: role.size.memory as i64 },
+            pool: role.pool,
+            sites: self.sites_for(&role),
+            rebuild_every: role.rebuild_every,
+            one_off: role.name.contains('@'),
+        };
+        Want { build: wanted.valid.map(build), problems: wanted.problems }
+    }
+
+    /// The providers that `runs_on` names; without it, VMs if image and server offer them.
+    pub(super) fn sites_for(&self, role: &Role) -> Result<Vec<String>, String> {
+        let able = || self.sites.values().filter(|site| site.provider.kind().can_run(&role.image));
+        let has_vms = able().any(|site| site.provider.kind() == MachineKind::Vm);
+        let default = [if has_vms { "vm" } else { "container" }.to_owned()];
+        let mut names = Vec::new();
+        for wish in if role.runs_on.is_empty() { &default[..] } else { &role.runs_on } {
+            let fresh: Vec<_> = able()
+                .filter(|site| {
+                    (site.name == *wish || site.provider.kind().word() == wish) && !names.contains(&site.name)
+                })
+                .collect();
+            names.extend(fresh.into_iter().map(|site| site.name.clone()));
+        }
+        if !names.is_empty() {
+            return Ok(names);
+        }
+        let offered: Vec<_> = [MachineKind::Vm, MachineKind::Container]
+            .into_iter()
+            .filter(|kind| kind.can_run(&role.image))
+            .map(MachineKind::word)
+            .collect();
+        let providers: Vec<_> =
+            self.sites.values().map(|site| format!("{} ({})", site.name, site.provider.kind().word())).collect();
+        let wishes = if role.runs_on.is_empty() {
+            String::new()
+        } else {
+            format!("its `runs_on` is {}, ", role.runs_on.join(" or "))
+        };
+        Err(format!(
+            "no provider can run role {}: {wishes}image {} is for {}, and the server has {}",
+            role.name,
+            role.image.name,
+            offered.join(" or "),
+            providers.join(", ")
+        ))
+    }
+
+    async fn act(self: &Arc<Self>, action: Action, pass: &Pass) -> Result<()> {
+        match action {
+            Action::Retire(id) => {
+                let snapshot = &pass.snapshots[&id];
+                self.store.retire_snapshot(id).await?;
+                self.sites.get(&snapshot.provider).inspect(|site| site.sweep_soon.notify_one());
+            }
+            Action::Build { role, site, failures } => {
+                let (role, lab_commit) =
+                    pass.roles.get(&role).and_then(|wanted| wanted.valid).context("planned a role that isn't valid")?;
+                let snapshot = Snapshot {
+                    id: SnapshotId::random(),
+                    role: role.name.clone(),
+                    version: role.version.clone(),
+                    lab_commit,
+                    fingerprint: pass.offers[&site].as_ref().map_err(|why| anyhow!("{why}"))?.fingerprint.clone(),
+                    provider: site,
+                    cpus: role.size.cpus,
+                    memory: role.size.memory,
+                    state: SnapshotState::Building,
+                    stale: false,
+                    origin: None,
+                    error: None,
+                    failures,
+                    retry_at: Moment::default(),
+                    created_at: Moment::now(),
+                };
+                let builder = BenchId::random();
+                self.store.begin_snapshot(&snapshot, builder).await?;
+                self.begin(builder, BenchState::Building, snapshot);
+            }
+            Action::Create(id) => {
+                let bench = BenchId::random();
+                self.store.begin_bench(bench, id).await?;
+                self.begin(bench, BenchState::Starting, pass.snapshots[&id].clone());
+            }
+            Action::Discard(bench, state) => _ = self.store.move_bench(bench, state, BenchState::Destroying).await?,
+            Action::Grant(id) => {
+                let lease =
+                    pass.waiting.iter().find(|lease| lease.id == id).context("planned a lease that doesn't wait")?;
+                self.store.grant(lease, &|role| pass.roles.current_version(role)).await?;
+                self.lease_changes.fire(&id);
+            }
+            Action::Refuse(id, why) => {
+                self.store.refuse(id, &why).await?;
+                self.lease_changes.fire(&id);
+            }
+        }
+        self.wake();
+        Ok(())
+    }
+
+    /// Starts the task that takes a bench out of this state.
+    fn begin(self: &Arc<Self>, bench: BenchId, state: BenchState, snapshot: Snapshot) {
+        let logged = matches!(snapshot.state, SnapshotState::Building | SnapshotState::Trial);
+        let log = logged.then(|| {
+            Progress::logged_to(&self.build_log(snapshot.id))
+                .inspect_err(|error| error!(%error, "cannot open a build log"))
+                .ok()
+        });
+        let work = Work { progress: log.flatten().unwrap_or_default(), ..Work::default() };
+        self.work.lock().insert(bench, work.clone());
+        let pool = self.clone();
+        self.spawn(async move {
+            let task = async {
+                match state {
+                    BenchState::Building => pool.build(bench, &snapshot, &work).await,
+                    BenchState::Starting => pool.make(bench, &snapshot, &work).await,
+                    BenchState::Unchecked => pool.recheck(bench, &snapshot, &work).await,
+                    BenchState::Destroying => pool.destroy(bench, &snapshot, &work).await,
+                    BenchState::Warm | BenchState::Leased => Ok(()),
+                }
+            };
+            if let Err(error) =
+                AssertUnwindSafe(task).catch_unwind().await.unwrap_or_else(|_| Err(anyhow!("its task panicked")))
+            {
+                error!(%bench, "cannot record what became of a bench: {error:#}");
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+            pool.work.lock().remove(&bench);
+            pool.wake();
+        });
+    }
+}

@@ -1,0 +1,202 @@
+//! The roles that the pool goes by: the lab's, with the last valid definition standing in for a
+//! broken one.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use parking_lot::{Mutex, RwLock};
+use tokio::task::spawn_blocking;
+use tracing::{info, warn};
+
+use super::{Pool, Refusal};
+use crate::lab::{Catalog, Mirror, Problem, Role};
+use crate::settings::Settings;
+use crate::store::{Snapshot, Store};
+use crate::yaml::did_you_mean;
+
+/// A role as the lab wants it.
+#[derive(Clone)]
+pub struct Wanted {
+    /// With the commit that it is from. `None` if it has never been valid.
+    pub valid: Option<(Arc<Role>, String)>,
+    /// What is wrong with it at the lab's head.
+    pub problems: Option<String>,
+}
+
+impl Wanted {
+    fn at(catalog: &Catalog, name: &str) -> Option<Wanted> {
+        let lines = |problems: Vec<Problem>| {
+            problems.iter().take(10).map(|problem| format!("\n  {problem}")).collect::<String>()
+        };
+        Some(match catalog.role(name)? {
+            Ok(role) => Wanted { valid: Some((role, catalog.commit.clone())), problems: None },
+            Err(problems) => {
+                Wanted { valid: None, problems: Some(format!("role {name} is broken in the lab:{}", lines(problems))) }
+            }
+        })
+    }
+}
+
+pub struct Roles {
+    pub catalog: Catalog,
+    pub named: BTreeMap<String, Wanted>,
+    /// `role@image`, assembled when first asked for.
+    variants: Mutex<HashMap<String, Wanted>>,
+}
+
+impl Roles {
+    pub fn get(&self, name: &str) -> Option<Wanted> {
+        if !name.contains('@') {
+            return self.named.get(name).cloned();
+        }
+        let mut variants = self.variants.lock();
+        if !variants.contains_key(name) {
+            variants.insert(name.into(), Wanted::at(&self.catalog, name)?);
+        }
+        variants.get(name).cloned()
+    }
+
+    /// The version at the lab's head, unless the role is broken there.
+    pub fn current_version(&self, name: &str) -> Option<String> {
+        let wanted = self.get(name).filter(|wanted| wanted.problems.is_none())?;
+        Some(wanted.valid?.0.version.clone())
+    }
+
+    pub fn unknown(&self, name: &str) -> Refusal {
+        let (kind, name, known): (_, _, Vec<_>) = match name.split_once('@') {
+            Some((role, image)) if self.named.contains_key(role) => {
+                ("image", image, self.catalog.image_names().collect())
+            }
+            other => ("role", other.map_or(name, |(role, _)| role), self.catalog.role_names().collect()),
+        };
+        let mut hint = did_you_mean(name, known.iter().copied());
+        if hint.is_empty() {
+            let some = known.iter().take(12).copied().collect::<Vec<_>>().join(", ");
+            hint = format!(
+                "; the server reads what is committed, and has: {}",
+                if some.is_empty() { "none" } else { &some }
+            );
+        }
+        Refusal::NotFound(format!("the lab has no {kind} `{name}`{hint}"))
+    }
+}
+
+pub struct Lab {
+    mirror: Arc<Mirror>,
+    roles: RwLock<Arc<Roles>>,
+    fetching: tokio::sync::Mutex<()>,
+    /// Why the last fetch failed.
+    pub error: Mutex<Option<String>>,
+    /// Definitions of snapshots that the lab has left behind, by role and version.
+    earlier: Mutex<HashMap<(String, String), Arc<Role>>>,
+}
+
+async fn catalog_at(mirror: &Arc<Mirror>, commit: &str) -> Result<Catalog> {
+    let (mirror, commit) = (mirror.clone(), commit.to_owned());
+    spawn_blocking(move || mirror.catalog(&commit)).await?
+}
+
+async fn load(mirror: &Arc<Mirror>, store: &Store, commit: &str) -> Result<Arc<Roles>> {
+    let catalog = catalog_at(mirror, commit).await?;
+    let (known, mut older) = (store.valid_roles().await?, HashMap::new());
+    let mut named = BTreeMap::new();
+    for name in catalog.role_names() {
+        let Some(mut wanted) = Wanted::at(&catalog, name) else { continue };
+        if let Some(commit) = known.get(name).filter(|_| wanted.valid.is_none()) {
+            if !older.contains_key(commit) {
+                older.insert(commit, catalog_at(mirror, commit).await.ok());
+            }
+            wanted.valid = older[commit].as_ref().and_then(|catalog| Wanted::at(catalog, name)?.valid);
+        }
+        named.insert(name.to_owned(), wanted);
+    }
+    let commits = named.iter().filter_map(|(name, wanted)| Some((name.clone(), wanted.valid.as_ref()?.1.clone())));
+    store.set_valid_roles(&commits.collect()).await?;
+    info!(commit, roles = named.len(), "read the lab");
+    catalog.problems().iter().take(50).for_each(|problem| warn!("{problem}"));
+    Ok(Arc::new(Roles { catalog, named, variants: Mutex::default() }))
+}
+
+impl Lab {
+    pub async fn open(settings: &Settings, store: &Store) -> Result<Lab> {
+        let mirror = Arc::new(Mirror::open(&settings.data.join("lab.git"), settings.lab.remote()?)?);
+        // With a copy at hand, a git server that is down doesn't hold up the start.
+        let first = mirror.clone();
+        let commit = spawn_blocking(move || first.last_fetched().map_or_else(|| first.fetch(), Ok)).await??;
+        let roles = load(&mirror, store, &commit).await?.into();
+        Ok(Lab { mirror, roles, fetching: Default::default(), error: Mutex::default(), earlier: Mutex::default() })
+    }
+
+    pub fn roles(&self) -> Arc<Roles> {
+        self.roles.read().clone()
+    }
+
+    /// The definition that a snapshot was built from.
+    pub async fn role_of(&self, snapshot: &Snapshot) -> Result<Arc<Role>> {
+        let current = self.roles().get(&snapshot.role).and_then(|wanted| wanted.valid).map(|(role, _)| role);
+        let key = (snapshot.role.clone(), snapshot.version.clone());
+        if let Some(role) =
+            current.filter(|role| role.version == snapshot.version).or_else(|| self.earlier.lock().get(&key).cloned())
+        {
+            return Ok(role);
+        }
+        let found = Wanted::at(&catalog_at(&self.mirror, &snapshot.lab_commit).await?, &snapshot.role)
+            .and_then(|wanted| wanted.valid);
+        let (role, _) = found
+            .with_context(|| format!("role {} is no longer valid at commit {}", snapshot.role, snapshot.lab_commit))?;
+        self.earlier.lock().insert(key, role.clone());
+        Ok(role)
+    }
+}
+
+impl Pool {
+    /// Fetches the lab now.
+    pub async fn fetch_lab(&self) -> Result<()> {
+        let lab = &self.lab;
+        let _alone = lab.fetching.lock().await;
+        let fetch = async {
+            let mirror = lab.mirror.clone();
+            let commit = spawn_blocking(move || mirror.fetch()).await??;
+            if commit != lab.roles().catalog.commit {
+                *lab.roles.write() = load(&lab.mirror, &self.store, &commit).await?;
+                lab.earlier.lock().clear();
+                self.wake();
+            }
+            anyhow::Ok(())
+        };
+        let error = fetch.await.err().map(|error| format!("{error:#}"));
+        if std::mem::replace(&mut *lab.error.lock(), error.clone()) != error
+            && let Some(error) = &error
+        {
+            warn!("the lab stays at its last commit: {error}");
+        }
+        error.map_or(Ok(()), |error| Err(Refusal::Unreachable(error).into()))
+    }
+
+    pub(super) async fn follow_lab(self: Arc<Self>) {
+        loop {
+            // A failure is logged, and shown by `pools`.
+            _ = self.fetch_lab().await;
+            tokio::time::sleep(self.settings.lab.poll()).await;
+        }
+    }
+
+    /// Looks in the lab again before calling a role unknown: it may just have been pushed.
+    pub(super) async fn require_role(&self, name: &str) -> Result<()> {
+        if self.lab.roles().get(name).is_none() {
+            _ = tokio::time::timeout(std::time::Duration::from_secs(5), self.fetch_lab()).await;
+        }
+        let roles = self.lab.roles();
+        roles.get(name).map(drop).ok_or_else(|| roles.unknown(name).into())
+    }
+
+    /// Builds a role anew, while its present snapshot keeps serving.
+    pub async fn rebuild(&self, role: &str) -> Result<()> {
+        _ = self.fetch_lab().await;
+        self.require_role(role).await?;
+        self.store.mark_stale(role).await?;
+        self.wake();
+        Ok(())
+    }
+}

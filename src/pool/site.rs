@@ -1,0 +1,126 @@
+//! A provider as the pool sees it: its health, and the sweep for what has leaked on it.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, RwLock};
+use tracing::{info, warn};
+
+use super::Pool;
+use crate::provider::{Inspection, Origin, Owner, Provider, remove_file};
+use crate::store::{Snapshot, SnapshotState};
+
+/// No call to a provider is waited for longer, unless it builds an image.
+pub const DEADLINE: Duration = Duration::from_secs(300);
+
+pub async fn in_time<T>(what: &str, call: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(DEADLINE, call)
+        .await
+        .with_context(|| format!("the provider did not {what} within {DEADLINE:?}"))?
+}
+
+pub struct Site {
+    pub name: String,
+    pub provider: Arc<dyn Provider>,
+    pub epoch: u64,
+    /// The last inspection, or why there is none.
+    pub health: Mutex<Result<Arc<Inspection>, String>>,
+    pub sweep_soon: Notify,
+    /// Held, shared, from preparing an image until the store names its parts.
+    pub preparing: RwLock<()>,
+}
+
+impl Site {
+    pub fn new(name: String, provider: Arc<dyn Provider>, epoch: u64) -> Site {
+        Site {
+            name,
+            provider,
+            epoch,
+            health: Mutex::new(Err("it is being tried".into())),
+            sweep_soon: Notify::new(),
+            preparing: RwLock::default(),
+        }
+    }
+}
+
+pub fn origin_of(snapshot: &Snapshot) -> Result<Origin> {
+    Ok(serde_json::from_str(snapshot.origin.as_deref().context("the snapshot has no image yet")?)?)
+}
+
+impl Pool {
+    pub(super) async fn tend_site(self: Arc<Self>, name: String) {
+        let site = &self.sites[&name];
+        loop {
+            let healthy = self.inspect(site).await;
+            if healthy && let Err(error) = self.sweep(site).await {
+                warn!(provider = name, "cannot sweep: {error:#}");
+            }
+            let pause = self.settings.check_every.0.min(if healthy { Duration::MAX } else { Duration::from_secs(2) });
+            _ = tokio::time::timeout(pause, site.sweep_soon.notified()).await;
+        }
+    }
+
+    async fn inspect(&self, site: &Site) -> bool {
+        let now = in_time("answer", site.provider.inspect()).await.map(Arc::new).map_err(|error| format!("{error:#}"));
+        let before = std::mem::replace(&mut *site.health.lock(), now.clone());
+        match (&now, before) {
+            (Ok(found), Err(_)) => {
+                info!(provider = site.name, "{}", found.findings.join("; "));
+                found.notices.iter().for_each(|notice| warn!(provider = site.name, "{notice}"));
+            }
+            (Err(error), before) if before.as_ref().err() != Some(error) => {
+                warn!(provider = site.name, "unavailable: {error}")
+            }
+            _ => {}
+        }
+        self.wake();
+        now.is_ok()
+    }
+
+    /// Lists first and reads the store second. Intent is recorded before anything is made, so what
+    /// was listed and is unknown afterwards has leaked.
+    async fn sweep(&self, site: &Site) -> Result<()> {
+        let inventory = in_time("list its machines", site.provider.list()).await?;
+        let logs: Vec<_> = std::fs::read_dir(self.settings.data.join("builds"))?.collect::<Result<_, _>>()?;
+        let may_remove_shared = site.preparing.try_write();
+        let (snapshots, benches) = self.store.machines().await?;
+
+        let (known, pinned): (HashSet<_>, HashSet<_>) = benches.iter().map(|bench| (bench.id, bench.snapshot)).unzip();
+        let in_use = |snapshot: &&Snapshot| {
+            pinned.contains(&snapshot.id) || !matches!(snapshot.state, SnapshotState::Failed | SnapshotState::Retired)
+        };
+        let used: Vec<_> = snapshots.iter().filter(in_use).filter(|snapshot| snapshot.provider == site.name).collect();
+        let origins = used.iter().filter(|snapshot| snapshot.origin.is_some()).map(|snapshot| origin_of(snapshot));
+        let needed: HashSet<_> =
+            origins.collect::<Result<Vec<_>>>()?.into_iter().flat_map(|origin| origin.parts).collect();
+
+        let mut failure = None;
+        for &bench in inventory.machines.iter().filter(|bench| !known.contains(bench)) {
+            info!(provider = site.name, %bench, "destroying a machine that has no record");
+            failure = failure.or(in_time("destroy a machine", site.provider.destroy(bench)).await.err());
+        }
+        let mut leaked: Vec<_> = inventory
+            .parts
+            .iter()
+            .filter(|part| match part.owner() {
+                Owner::Bench(bench) => !known.contains(&bench),
+                Owner::Snapshot(id) => used.iter().all(|snapshot| snapshot.id != id),
+                Owner::Shared => may_remove_shared.is_ok() && !needed.contains(&part.name),
+            })
+            .collect();
+        // What is built on an image goes before the image.
+        leaked.sort_by_key(|part| part.owner() == Owner::Shared);
+        for part in leaked {
+            tracing::debug!(provider = site.name, part = part.name, "removing what nothing uses");
+            failure = failure.or(in_time("remove a part", site.provider.remove(part)).await.err());
+        }
+        drop(may_remove_shared);
+        let logged: HashSet<_> = snapshots.iter().map(|snapshot| self.build_log(snapshot.id)).collect();
+        logs.iter().map(|log| log.path()).filter(|log| !logged.contains(log)).try_for_each(|log| remove_file(&log))?;
+        self.images.sweep().await?;
+        failure.map_or(Ok(()), Err)
+    }
+}

@@ -1,0 +1,50 @@
+//! Fetches a ready-made image over HTTP.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use indicatif::HumanBytes;
+use sha2::{Digest, Sha256};
+use tokio::io::AsyncWriteExt;
+
+use crate::progress::Progress;
+use crate::settings;
+
+/// Returns the digest of what was written.
+pub async fn download(settings: &settings::Images, url: &str, to: &Path, progress: &Progress) -> Result<String> {
+    progress.begin(format_args!("downloading {url}"));
+    let fetch = async {
+        let mut response = request(settings, url.parse()?)?.send().await?.error_for_status()?;
+        let of = response.content_length().map(|total| format!(" of {}", HumanBytes(total))).unwrap_or_default();
+        let mut file = tokio::io::BufWriter::with_capacity(1 << 20, tokio::fs::File::create(to).await?);
+        let (mut hash, mut received) = (Sha256::new(), 0);
+        while let Some(chunk) = response.chunk().await? {
+            hash.update(&chunk);
+            file.write_all(&chunk).await?;
+            received += chunk.len() as u64;
+            progress.doing(format_args!("downloading {url}: {}{of}", HumanBytes(received)));
+        }
+        file.flush().await?;
+        anyhow::Ok(hex::encode(hash.finalize()))
+    };
+    fetch.await.with_context(|| format!("cannot download {url}"))
+}
+
+fn request(settings: &settings::Images, url: reqwest::Url) -> Result<reqwest::RequestBuilder> {
+    let mut client =
+        reqwest::Client::builder().connect_timeout(Duration::from_secs(20)).read_timeout(Duration::from_secs(60));
+    if let Some(ca) = &settings.ca {
+        let bundle = std::fs::read(ca).with_context(|| format!("cannot read {}", ca.display()))?;
+        client = client.tls_certs_merge(reqwest::Certificate::from_pem_bundle(&bundle)?);
+    }
+    if let Some(proxy) = &settings.proxy {
+        client = client.proxy(reqwest::Proxy::all(proxy)?);
+    }
+    let login = url.host_str().and_then(|host| settings.logins.get(host));
+    let request = client.build()?.get(url);
+    Ok(match login {
+        Some(login) => request.basic_auth(&login.username, Some(login.password.reveal()?)),
+        None => request,
+    })
+}

@@ -1,0 +1,326 @@
+//! VMs on a libvirt host. Every file on the host is a volume, and the agent is reached through
+//! libvirt's own channel, so the server needs no access to the host's file system.
+
+mod channel;
+mod connection;
+mod domain;
+mod gate;
+mod host;
+mod memory;
+mod monitor;
+mod seed;
+mod storage;
+
+use std::io::Read;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context as _, Result, bail};
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use virt::domain::Domain;
+use virt::sys;
+
+use super::image::ImageFile;
+use super::{
+    Context, Holds, Inspection, Inventory, Machine, MachineKind, Origin, Outbound, Owner, Part, Provider, remove_file,
+    short_hash,
+};
+use crate::guest::Channel;
+use crate::ids::BenchId;
+use crate::lab::{Download, Image, ImageSource};
+use crate::progress::Progress;
+use connection::{Connection, absent_is_fine};
+use domain::{Boot, Definition, Disk, Format, Ram};
+use gate::Gates;
+use host::Host;
+use storage::Storage;
+
+pub struct Libvirt(Arc<Inner>);
+
+struct Inner {
+    context: Context,
+    control: Connection,
+    /// Apart from `control`: libvirt stops reading from a client that has a few slow calls open.
+    channels: Connection,
+    storage: Storage,
+    gates: Gates,
+    host: Mutex<Option<Arc<Host>>>,
+}
+
+impl Libvirt {
+    pub(super) fn new(context: Context) -> Libvirt {
+        let uri = context.settings.uri.clone().unwrap_or_else(|| {
+            if rustix::process::geteuid().is_root() { "qemu:///system" } else { "qemu:///session" }.into()
+        });
+        Libvirt(Arc::new(Inner {
+            control: Connection::new(&uri),
+            channels: Connection::new(&uri),
+            storage: Storage::new(&context, &uri),
+            gates: Gates::new(&context),
+            host: Mutex::default(),
+            context,
+        }))
+    }
+
+    /// libvirt's calls block.
+    async fn call<T: Send + 'static>(&self, call: impl FnOnce(&Inner) -> Result<T> + Send + 'static) -> Result<T> {
+        let inner = self.0.clone();
+        tokio::task::spawn_blocking(move || call(&inner)).await?
+    }
+
+    async fn upload(&self, file: ImageFile, progress: &Progress) -> Result<String> {
+        let (name, progress) = (format!("image-{}.img", &file.sha256[..24]), progress.clone());
+        self.call(move |inner| {
+            let content = std::fs::File::open(&file.path)?;
+            inner.pool()?.upload_once(&name, content.metadata()?.len(), content, &progress)?;
+            Ok(name)
+        })
+        .await
+    }
+
+    async fn upload_if_given(&self, source: Option<&Download>, progress: &Progress) -> Result<Option<String>> {
+        let Some(source) = source else { return Ok(None) };
+        self.upload(self.0.context.images.fetch(source, progress).await?, progress).await.map(Some)
+    }
+}
+
+impl Inner {
+    fn host(&self) -> Result<Arc<Host>> {
+        self.host.lock().clone().context("libvirt has not answered yet")
+    }
+
+    fn pool(&self) -> Result<storage::Pool<'_>> {
+        self.storage.open(&self.control.get()?)
+    }
+
+    fn domain(&self, bench: BenchId) -> Result<Option<Domain>> {
+        absent_is_fine(self.control.get()?.lookup_domain_by_name(&self.context.machine_name(bench)))
+    }
+
+    /// Where the server keeps a part that the host needn't have.
+    fn local(&self, part: &str) -> PathBuf {
+        self.context.folder.join("parts").join(part)
+    }
+
+    fn create(&self, machine: &Machine, host: &Host) -> Result<()> {
+        let pool = self.pool()?;
+        let mut boot: Boot = serde_json::from_value(machine.origin.detail.clone())?;
+        let owner = machine.becomes.map_or(machine.bench.to_string(), |snapshot| snapshot.to_string());
+        let disk = Disk {
+            volume: format!("{owner}.qcow2"),
+            format: Format::Qcow2,
+            size: machine.size.disk.max(boot.disks[0].size),
+        };
+        pool.create_overlay(&disk, &boot.disks[0])?;
+        boot.disks.insert(0, disk);
+        let ram = match boot.frozen {
+            Some(snapshot) => Ram::CopyOf(memory::ram_part(snapshot)),
+            None => match machine.becomes.filter(|_| host.freezes == Holds::Memory) {
+                Some(snapshot) => {
+                    pool.create_empty(&memory::ram_part(snapshot), domain::ram_bytes(machine.size), host.qemu_user)?;
+                    Ram::In(memory::ram_part(snapshot))
+                }
+                None => Ram::Plain,
+            },
+        };
+        let console = console_part(machine.bench);
+        pool.create_empty(&console, 0, None)?;
+        let outbound = host.outbound.for_role(machine.network);
+        let definition = Definition {
+            name: &self.context.machine_name(machine.bench),
+            host,
+            folder: self.storage.folder(),
+            size: machine.size,
+            boot: &boot,
+            ram,
+            outbound,
+            console: &console,
+            // A snapshot of memory is flushed from outside.
+            durable: machine.becomes.is_some() && host.freezes == Holds::Files,
+        };
+        // Paused, so that no instruction runs before the fence stands.
+        let domain = self.control.get()?.create_domain_xml(&definition.xml(), sys::VIR_DOMAIN_START_PAUSED);
+        let domain = domain.map_err(connection::plainly).context("cannot start the VM")?;
+        if outbound == Outbound::Fenced {
+            self.gates.install(machine.bench, &domain).context("cannot fence the VM's network")?;
+        }
+        if let Some(snapshot) = boot.frozen {
+            memory::load(&domain, &self.local(&memory::state_part(snapshot))).context("cannot restore the snapshot")?;
+        }
+        domain.resume().map_err(connection::plainly)
+    }
+
+    fn freeze(&self, machine: &Machine) -> Result<Origin> {
+        let snapshot = machine.becomes.context("the machine was not made to be frozen")?;
+        let domain = self.domain(machine.bench)?.context("the VM has stopped")?;
+        let mut origin = machine.origin.clone();
+        let mut boot: Boot = serde_json::from_value(origin.detail)?;
+        let disk = Disk {
+            volume: format!("{snapshot}.qcow2"),
+            format: Format::Qcow2,
+            size: machine.size.disk.max(boot.disks[0].size),
+        };
+        origin.parts.push(disk.volume.clone());
+        boot.disks.insert(0, disk);
+        origin.holds = self.host()?.freezes;
+        domain.suspend()?;
+        if origin.holds == Holds::Memory {
+            memory::save(&domain, &self.local(&memory::state_part(snapshot))).context("cannot save the VM's state")?;
+            origin.parts.extend([memory::ram_part(snapshot), memory::state_part(snapshot)]);
+            boot.frozen = Some(snapshot);
+        }
+        domain.destroy()?;
+        if origin.holds == Holds::Memory {
+            // Or a power cut would leave a snapshot that looks whole and isn't.
+            rustix::fs::syncfs(std::fs::File::open(self.storage.folder())?)?;
+        }
+        origin.detail = serde_json::to_value(boot)?;
+        Ok(origin)
+    }
+
+    fn destroy(&self, bench: BenchId) -> Result<()> {
+        if let Some(domain) = self.domain(bench)? {
+            absent_is_fine(domain.destroy())
+                .or_else(|error| if self.domain(bench)?.is_none() { Ok(None) } else { Err(error) })?;
+        }
+        self.gates.remove(bench)?;
+        let pool = self.pool()?;
+        [format!("{bench}.qcow2"), console_part(bench)].iter().try_for_each(|part| pool.delete(part))
+    }
+
+    fn list(&self) -> Result<Inventory> {
+        let domains = self.control.get()?.list_all_domains(0)?;
+        let machines = domains.iter().filter_map(|domain| self.context.bench_named(&domain.name().ok()?)).collect();
+        let mut names = self.pool()?.list()?;
+        for entry in std::fs::read_dir(self.local("")).into_iter().flatten() {
+            names.push(entry?.file_name().to_string_lossy().into());
+        }
+        // An image's mark goes first, so that no half of one ever looks whole.
+        names.sort_by(|a, b| b.cmp(a));
+        Ok(Inventory { machines, parts: names.into_iter().map(|name| Part { name }).collect() })
+    }
+}
+
+fn console_part(bench: BenchId) -> String {
+    format!("{bench}.log")
+}
+
+/// A file's format and the size that a guest sees.
+fn describe(file: &ImageFile) -> Result<(Format, u64)> {
+    let mut header = [0; 32];
+    let mut content = std::fs::File::open(&file.path)?;
+    content.read_exact(&mut header).with_context(|| format!("{} is too short to be a disk", file.path.display()))?;
+    Ok(match header {
+        [b'Q', b'F', b'I', 0xfb, ..] => {
+            (Format::Qcow2, u64::from_be_bytes(std::array::from_fn(|index| header[24 + index])))
+        }
+        [0xfd, b'7', b'z', ..] | [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] | [b'K', b'D', b'M', b'V', ..] => {
+            bail!("the disk is compressed or a VMDK; give a qcow2 or raw disk")
+        }
+        _ => (Format::Raw, content.metadata()?.len()),
+    })
+}
+
+#[async_trait]
+impl Provider for Libvirt {
+    fn kind(&self) -> MachineKind {
+        MachineKind::Vm
+    }
+
+    async fn inspect(&self) -> Result<Inspection> {
+        self.call(|inner| {
+            std::fs::DirBuilder::new().recursive(true).mode(0o700).create(inner.local(""))?;
+            let (host, inspection) = Host::inspect(inner)?;
+            *inner.host.lock() = Some(Arc::new(host));
+            inner.gates.renew_policy()?;
+            Ok(inspection)
+        })
+        .await
+    }
+
+    async fn prepare(&self, image: &Image, progress: &Progress) -> Result<Origin> {
+        let images = &self.0.context.images;
+        let (file, vm) = match &image.source {
+            ImageSource::Bootstrap(spec) => (images.bootstrap(spec, self.kind(), progress).await?, None),
+            ImageSource::ReadyMade { vm: Some(vm), .. } => (images.fetch(&vm.disk, progress).await?, Some(vm)),
+            ImageSource::ReadyMade { vm: None, .. } => bail!("image {} has no `vm`", image.name),
+        };
+        let (image_digest, (format, size)) = (format!("sha256:{}", file.sha256), describe(&file)?);
+        let boot = Boot {
+            disks: vec![Disk { volume: self.upload(file, progress).await?, format, size }],
+            kernel: self.upload_if_given(vm.and_then(|vm| vm.kernel.as_ref()), progress).await?,
+            initrd: self.upload_if_given(vm.and_then(|vm| vm.initrd.as_ref()), progress).await?,
+            cmdline: vm.and_then(|vm| vm.cmdline.clone()),
+            seed: Some(
+                self.call(|inner| {
+                    let name = format!("seed-{}.img", short_hash(seed::files().map(|(_, content)| content).concat()));
+                    let disk = seed::disk()?;
+                    inner.pool()?.upload_once(&name, disk.len() as u64, &disk[..], &Progress::default())?;
+                    Ok(name)
+                })
+                .await?,
+            ),
+            frozen: None,
+        };
+        let uploaded = [&boot.disks[0].volume].into_iter().chain(&boot.kernel).chain(&boot.initrd).chain(&boot.seed);
+        let parts = uploaded.flat_map(|name| [name.clone(), storage::mark(name)]).collect();
+        Ok(Origin { holds: Holds::Image, image_digest, parts, detail: serde_json::to_value(boot)? })
+    }
+
+    async fn create(&self, machine: &Machine) -> Result<()> {
+        let machine = machine.clone();
+        self.call(move |inner| inner.create(&machine, &*inner.host()?)).await
+    }
+
+    async fn connect(&self, bench: BenchId) -> Result<Channel> {
+        self.call(move |inner| {
+            let channel = channel::open(inner.channels.get()?, &inner.context.machine_name(bench))?;
+            inner.gates.attend(bench).context("cannot take over the VM's network")?;
+            Ok(channel)
+        })
+        .await
+    }
+
+    async fn is_running(&self, bench: BenchId) -> Result<bool> {
+        self.call(move |inner| Ok(inner.domain(bench)?.is_some())).await
+    }
+
+    async fn console(&self, bench: BenchId) -> Result<Vec<u8>> {
+        self.call(move |inner| inner.pool()?.download(&console_part(bench))).await
+    }
+
+    fn freezes(&self) -> Holds {
+        self.0.host().map_or(Holds::Files, |host| host.freezes)
+    }
+
+    async fn freeze(&self, machine: &Machine) -> Result<Origin> {
+        let machine = machine.clone();
+        self.call(move |inner| inner.freeze(&machine)).await
+    }
+
+    async fn destroy(&self, bench: BenchId) -> Result<()> {
+        self.call(move |inner| inner.destroy(bench)).await
+    }
+
+    async fn list(&self) -> Result<Inventory> {
+        self.call(Inner::list).await
+    }
+
+    async fn remove(&self, part: &Part) -> Result<()> {
+        let part = part.clone();
+        self.call(move |inner| {
+            if let Owner::Bench(bench) = part.owner() {
+                inner.gates.remove(bench)?;
+            }
+            remove_file(&inner.local(&part.name))?;
+            inner.pool()?.delete(&part.name)
+        })
+        .await
+    }
+
+    async fn close(&self) -> Result<()> {
+        self.call(|inner| inner.pool()?.remove()).await
+    }
+}

@@ -1,0 +1,52 @@
+//! QEMU's monitor, through libvirt.
+
+use std::ffi::CString;
+use std::os::fd::{AsFd, AsRawFd};
+use std::ptr::null_mut;
+
+use anyhow::{Result, bail, ensure};
+use serde_json::{Value, json};
+use virt::domain::Domain;
+use virt::sys;
+
+use super::connection::plainly;
+
+pub fn execute(domain: &Domain, command: &str, arguments: Value) -> Result<Value> {
+    let request = json!({ "execute": command, "arguments": arguments }).to_string();
+    answer(command, &domain.qemu_monitor_command(&request, 0).map_err(plainly)?)
+}
+
+/// Hands QEMU an open file under a name, so that it needs no right to the file's path.
+pub fn pass(domain: &Domain, name: &str, file: impl AsFd) -> Result<()> {
+    let request = CString::new(json!({ "execute": "getfd", "arguments": { "fdname": name } }).to_string())?;
+    let (mut fd, mut reply) = (file.as_fd().as_raw_fd(), null_mut());
+    // SAFETY: every pointer is valid for the call, and libvirt duplicates the descriptor.
+    let status = unsafe {
+        sys::virDomainQemuMonitorCommandWithFiles(
+            domain.as_ptr(),
+            request.as_ptr(),
+            1,
+            &mut fd,
+            null_mut(),
+            null_mut(),
+            &mut reply,
+            0,
+        )
+    };
+    ensure!(status == 0, "cannot pass a file to QEMU: {}", virt::error::Error::last_error().message());
+    // SAFETY: on success `reply` is a C string that is ours to free.
+    let reply = unsafe {
+        let text = std::ffi::CStr::from_ptr(reply).to_string_lossy().into_owned();
+        libc::free(reply.cast());
+        text
+    };
+    answer("getfd", &reply).map(drop)
+}
+
+fn answer(command: &str, reply: &str) -> Result<Value> {
+    let mut reply: Value = serde_json::from_str(reply)?;
+    if let Some(error) = reply["error"]["desc"].as_str() {
+        bail!("QEMU refused {command}: {error}");
+    }
+    Ok(reply["return"].take())
+}

@@ -1,0 +1,283 @@
+//! Places where benches run. A provider only creates, freezes, lists and destroys machines, and
+//! opens one byte stream to the agent; everything else is written once, above [`crate::guest`].
+
+mod fence;
+mod image;
+mod libvirt;
+mod podman;
+mod program;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use crate::guest::Channel;
+use crate::ids::{BenchId, InstallationId, SnapshotId};
+use crate::lab::{Image, ImageSource, Network, Size};
+use crate::progress::Progress;
+use crate::settings::{self, ProviderKind, Settings};
+pub use image::Images;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MachineKind {
+    Vm,
+    Container,
+}
+
+impl MachineKind {
+    pub fn word(self) -> &'static str {
+        match self {
+            MachineKind::Vm => "vm",
+            MachineKind::Container => "container",
+        }
+    }
+
+    pub fn can_run(self, image: &Image) -> bool {
+        match (&image.source, self) {
+            (ImageSource::Bootstrap(_), _) => true,
+            (ImageSource::ReadyMade { vm, .. }, MachineKind::Vm) => vm.is_some(),
+            (ImageSource::ReadyMade { container, .. }, MachineKind::Container) => container.is_some(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct Resources {
+    pub cpus: i64,
+    /// In bytes.
+    pub memory: i64,
+}
+
+impl std::fmt::Display for Resources {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "{} CPU{} and {}",
+            self.cpus,
+            if self.cpus == 1 { "" } else { "s" },
+            crate::units::ByteSize(self.memory as u64)
+        )
+    }
+}
+
+/// What a provider found out about its host.
+#[derive(Clone, Debug)]
+pub struct Inspection {
+    pub capacity: Resources,
+    /// All that a snapshot depends on; one made under another fingerprint is not cloned.
+    pub fingerprint: String,
+    /// How it works here, for `doctor` and the log.
+    pub findings: Vec<String>,
+    /// Where it works less well than it could, with the mend.
+    pub notices: Vec<String>,
+    /// Why `outbound` benches get no network, if so.
+    pub no_network: Option<String>,
+    /// They get one that is not fenced.
+    pub unfenced: bool,
+}
+
+/// How much of a machine an [`Origin`] holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Holds {
+    /// A bare image: recipes are still to be applied.
+    Image,
+    /// Configured files: a clone boots and starts its services.
+    Files,
+    /// A running machine: a clone resumes.
+    Memory,
+}
+
+/// What machines are made from: an image that a provider has prepared, or a snapshot.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Origin {
+    pub holds: Holds,
+    pub image_digest: String,
+    /// The names of the provider's [`Part`]s that it needs.
+    pub parts: Vec<String>,
+    /// The provider's own.
+    pub detail: serde_json::Value,
+}
+
+#[derive(Clone, Debug)]
+pub struct Machine {
+    pub bench: BenchId,
+    pub hostname: String,
+    pub size: Size,
+    pub network: Network,
+    pub origin: Origin,
+    /// The snapshot that it will be frozen into.
+    pub becomes: Option<SnapshotId>,
+}
+
+/// Something that a provider stores for this installation: a disk, a memory file, an image.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Part {
+    pub name: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    Bench(BenchId),
+    Snapshot(SnapshotId),
+    /// Whichever origins name it.
+    Shared,
+}
+
+impl Part {
+    /// A part's name starts with its owner's id, up to the first dot.
+    pub fn owner(&self) -> Owner {
+        let stem = self.name.split('.').next().unwrap_or_default();
+        stem.parse().map(Owner::Bench).or(stem.parse().map(Owner::Snapshot)).unwrap_or(Owner::Shared)
+    }
+}
+
+/// This installation's things on a provider, and nobody else's.
+#[derive(Debug, Default)]
+pub struct Inventory {
+    pub machines: Vec<BenchId>,
+    pub parts: Vec<Part>,
+}
+
+#[async_trait]
+pub trait Provider: Send + Sync {
+    fn kind(&self) -> MachineKind;
+
+    /// Tries the host. It must have succeeded once before machines are made.
+    async fn inspect(&self) -> Result<Inspection>;
+
+    /// Builds or fetches the image, and brings it to where machines can start from it.
+    async fn prepare(&self, image: &Image, progress: &Progress) -> Result<Origin>;
+
+    /// Starts a machine. After a failure, `destroy` removes what was made.
+    async fn create(&self, machine: &Machine) -> Result<()>;
+
+    async fn connect(&self, bench: BenchId) -> Result<Channel>;
+
+    async fn is_running(&self, bench: BenchId) -> Result<bool>;
+
+    /// What the machine printed while it booted.
+    async fn console(&self, bench: BenchId) -> Result<Vec<u8>>;
+
+    /// What `freeze` keeps here.
+    fn freezes(&self) -> Holds;
+
+    /// Turns a machine into the snapshot that it `becomes`. It is good only for `destroy` then.
+    async fn freeze(&self, machine: &Machine) -> Result<Origin>;
+
+    /// Removes a machine and its own parts. One that is gone already is no error.
+    async fn destroy(&self, bench: BenchId) -> Result<()>;
+
+    async fn list(&self) -> Result<Inventory>;
+
+    async fn remove(&self, part: &Part) -> Result<()>;
+
+    /// Removes the empty place where parts were kept.
+    async fn close(&self) -> Result<()>;
+}
+
+/// What every provider is given.
+struct Context {
+    /// Starts the name of all that this provider makes for this installation.
+    prefix: String,
+    /// A private folder on the server.
+    folder: PathBuf,
+    settings: settings::Provider,
+    images: Arc<Images>,
+}
+
+impl Context {
+    fn machine_name(&self, bench: BenchId) -> String {
+        format!("{}-{bench}", self.prefix)
+    }
+
+    fn bench_named(&self, name: &str) -> Option<BenchId> {
+        name.strip_prefix(&self.prefix)?.strip_prefix('-')?.parse().ok()
+    }
+
+    fn capacity(&self, host_cpus: u32, host_memory: u64) -> Resources {
+        let set = self.settings.capacity;
+        Resources {
+            cpus: set.cpus.unwrap_or(host_cpus).into(),
+            memory: set.memory.map_or(host_memory, |size| size.0) as i64,
+        }
+    }
+
+    /// What `outbound` gets where the fence can't be built for the reason given.
+    fn without_fence(&self, why: &str, inspection: &mut Inspection) -> Outbound {
+        if self.settings.unfenced_network {
+            inspection.notices.push(format!("benches can reach this host's services and link-local addresses: {why}"));
+            inspection.unfenced = true;
+            return Outbound::Unfenced;
+        }
+        let notice = format!(
+            "benches get no network, because it can't be fenced: {why}. `unfenced_network: true` in the provider's settings accepts the risk"
+        );
+        inspection.notices.push(notice.clone());
+        inspection.no_network = Some(notice);
+        Outbound::Cut
+    }
+}
+
+/// The network that a machine really gets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Outbound {
+    Fenced,
+    Unfenced,
+    Cut,
+}
+
+impl Outbound {
+    fn for_role(self, network: Network) -> Outbound {
+        if network == Network::None { Outbound::Cut } else { self }
+    }
+}
+
+/// The providers in the settings, by name. `folder` is where they keep their files.
+pub fn open_all(
+    settings: &Settings,
+    installation: InstallationId,
+    folder: &std::path::Path,
+    images: &Arc<Images>,
+) -> Vec<(String, Arc<dyn Provider>)> {
+    let open = |(name, settings): (&String, &settings::Provider)| {
+        let context = Context {
+            prefix: format!("benchyard-{installation}-{name}"),
+            folder: folder.join(name),
+            settings: settings.clone(),
+            images: images.clone(),
+        };
+        let provider: Arc<dyn Provider> = match settings.kind {
+            ProviderKind::Podman => Arc::new(podman::Podman::new(context)),
+            ProviderKind::Libvirt => Arc::new(libvirt::Libvirt::new(context)),
+        };
+        (name.clone(), provider)
+    };
+    settings.providers.iter().map(open).collect()
+}
+
+/// Removes all that the installation has on a provider. Returns how many machines there were.
+pub async fn purge(provider: &dyn Provider) -> Result<usize> {
+    let machines = provider.list().await?.machines;
+    futures_util::future::try_join_all(machines.iter().map(|&bench| provider.destroy(bench))).await?;
+    for part in provider.list().await?.parts {
+        provider.remove(&part).await?;
+    }
+    provider.close().await?;
+    Ok(machines.len())
+}
+
+/// Twelve hex digits that stand for some content in a name.
+fn short_hash(content: impl AsRef<[u8]>) -> String {
+    use sha2::Digest;
+    hex::encode(&sha2::Sha256::digest(content)[..6])
+}
+
+/// Treats a file that is already gone as removed.
+pub fn remove_file(path: &std::path::Path) -> std::io::Result<()> {
+    std::fs::remove_file(path)
+        .or_else(|error| if error.kind() == std::io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}

@@ -1,0 +1,212 @@
+//! Applies a role's steps through a [`Guest`]. Every step looks before it acts, and says whether
+//! it changed anything.
+
+mod command;
+mod package;
+mod service;
+mod step;
+mod unit;
+mod user;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+
+use crate::guest::Guest;
+use crate::lab::{Action, Facts, Role, Scope, Step};
+use crate::progress::Progress;
+use crate::provider::MachineKind;
+use crate::settings::Settings;
+use crate::units::Span;
+use command::Shell;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Outcome {
+    Changed,
+    Unchanged,
+    Skipped,
+}
+
+impl Outcome {
+    fn changed_if(changed: bool) -> Outcome {
+        if changed { Outcome::Changed } else { Outcome::Unchanged }
+    }
+}
+
+/// One role being applied to one bench.
+pub struct Applier<'a> {
+    guest: &'a Guest,
+    role: &'a Role,
+    settings: &'a Settings,
+    progress: &'a Progress,
+    scope: Scope,
+    systemd: bool,
+    /// Whether the package index was fetched by an earlier step.
+    refreshed: std::sync::atomic::AtomicBool,
+}
+
+fn steps(role: &Role) -> impl DoubleEndedIterator<Item = &Step> {
+    role.recipes.iter().flat_map(|recipe| &recipe.steps)
+}
+
+fn restarts_on_clone(step: &Step) -> bool {
+    matches!(step.action, Action::Service { restart_on_clone: true, .. }) && !step.each_bench
+}
+
+fn is_frozen_service(step: &Step) -> bool {
+    matches!(step.action, Action::Service { .. }) && !step.each_bench
+}
+
+/// Whether a bench resumed from memory has anything left to do once it has its identity.
+pub fn has_work_after_resume(role: &Role) -> bool {
+    role.ready.is_some() || steps(role).any(|step| step.each_bench || restarts_on_clone(step))
+}
+
+/// Waits until the init system has finished booting, so that no step races with it.
+pub async fn settle(guest: &Guest) -> Result<()> {
+    if guest.facts().await?.systemd {
+        let wait =
+            "until case $(systemctl is-system-running --wait 2>/dev/null) in running | degraded) ;; *) false ;; esac
+            do sleep 0.05; done";
+        Shell::plain(guest, None).succeed(wait, &[]).await?;
+    }
+    Ok(())
+}
+
+impl<'a> Applier<'a> {
+    pub async fn new(
+        guest: &'a Guest,
+        role: &'a Role,
+        kind: MachineKind,
+        settings: &'a Settings,
+        progress: &'a Progress,
+    ) -> Result<Applier<'a>> {
+        let found = guest.facts().await?;
+        let release = |key: &str| {
+            let value = found.os_release.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('='))?;
+            Some(value.trim_matches(['"', '\'']).to_owned())
+        };
+        let facts = Facts {
+            os: release("ID").unwrap_or_else(|| "linux".into()),
+            os_version: release("VERSION_ID").unwrap_or_default(),
+            arch: found.arch,
+            kernel: found.kernel,
+            hostname: found.hostname,
+            cpus: role.size.cpus,
+            memory: role.size.memory,
+            machine: kind.word().into(),
+            init: if found.systemd { "systemd" } else { "none" }.into(),
+        };
+        Ok(Applier {
+            guest,
+            role,
+            settings,
+            progress,
+            scope: Scope::new(role, &facts),
+            systemd: found.systemd,
+            refreshed: false.into(),
+        })
+    }
+
+    /// The steps that a snapshot holds.
+    pub async fn build(&self) -> Result<()> {
+        let started = Instant::now();
+        let count = self.apply(|step| !step.each_bench).await?;
+        self.progress.log(format_args!("applied {count} steps in {:.3}s", started.elapsed().as_secs_f64()));
+        Ok(())
+    }
+
+    /// For a snapshot that will keep only files: they are whole once no service writes to them.
+    pub async fn stop_services(&self) -> Result<()> {
+        for step in steps(self.role).rev().filter(|step| is_frozen_service(step)) {
+            if let Some(service) = self.service_of(step)? {
+                service.stop().await.with_context(|| format!("cannot stop the service of {}", step.place))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// For a clone of a snapshot that kept only files.
+    pub async fn start_services(&self) -> Result<()> {
+        for step in steps(self.role).filter(|step| is_frozen_service(step)) {
+            if let Some(service) = self.service_of(step)? {
+                self.reported(step, &format!("start {}", service.name), service.resume()).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// What every bench does once it has its identity, until it is ready.
+    pub async fn finish_clone(&self) -> Result<()> {
+        for step in steps(self.role).filter(|step| restarts_on_clone(step)) {
+            if let Some(service) = self.service_of(step)? {
+                self.reported(step, &format!("restart {}", service.name), service.restart()).await?;
+            }
+        }
+        self.apply(|step| step.each_bench).await?;
+        self.await_ready(self.role.ready_timeout).await
+    }
+
+    /// Repeats the role's `ready` command until it passes.
+    pub async fn await_ready(&self, patience: Duration) -> Result<()> {
+        let Some(ready) = &self.role.ready else { return Ok(()) };
+        let command = self.scope.render(ready)?;
+        self.progress.doing(format_args!("waiting until `{command}` passes"));
+        let (started, mut pause) = (Instant::now(), Duration::from_millis(20));
+        loop {
+            let left = patience.saturating_sub(started.elapsed());
+            let ran = Shell::plain(self.guest, Some(left.max(Duration::from_secs(5)))).run(&command, &[]).await?;
+            if ran.passed() {
+                self.progress.log(format_args!("{:9} {:7.3}s  {command}", "ready", started.elapsed().as_secs_f64()));
+                return Ok(());
+            }
+            if started.elapsed() + pause >= patience {
+                bail!("`{command}` ({}) did not pass within {}: {}", ready.place, Span(patience), ran.failure());
+            }
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_secs(1));
+        }
+    }
+
+    /// The installed packages, a line each.
+    pub async fn packages(&self) -> Result<String> {
+        package::installed(self.guest).await
+    }
+
+    /// Returns how many steps were chosen.
+    async fn apply(&self, chosen: impl Fn(&Step) -> bool) -> Result<usize> {
+        let mut count = 0;
+        for recipe in &self.role.recipes {
+            let mut restarts = Vec::<(&Step, String)>::new();
+            for step in recipe.steps.iter().filter(|step| chosen(step)) {
+                count += 1;
+                if self.reported(step, &self.title(step), self.attempts(step)).await? == Outcome::Changed {
+                    for name in &step.restart {
+                        let name = self.scope.render(name)?;
+                        if restarts.iter().all(|(_, queued)| *queued != name) {
+                            restarts.push((step, name));
+                        }
+                    }
+                }
+            }
+            for (step, name) in restarts {
+                self.reported(step, &format!("restart {name}"), self.restart(step, &name)).await?;
+            }
+        }
+        Ok(count)
+    }
+
+    async fn reported(&self, step: &Step, title: &str, work: impl Future<Output = Result<Outcome>>) -> Result<Outcome> {
+        self.progress.doing(format_args!("{title} ({})", step.place));
+        let started = Instant::now();
+        let outcome = work.await;
+        let word = match outcome {
+            Ok(Outcome::Changed) => "changed",
+            Ok(Outcome::Unchanged) => "unchanged",
+            Ok(Outcome::Skipped) => "skipped",
+            Err(_) => "failed",
+        };
+        self.progress.log(format_args!("{word:9} {:7.3}s  {title} ({})", started.elapsed().as_secs_f64(), step.place));
+        outcome.with_context(|| format!("step `{title}` at {} failed", step.place))
+    }
+}

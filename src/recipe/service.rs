@@ -1,0 +1,127 @@
+//! The `service` and `restart` steps. A service is systemd's, or else the agent supervises it.
+
+use anyhow::{Context, Result};
+use benchyard_agent::protocol::{Access, Io, Spec};
+
+use super::Outcome;
+use super::command::Shell;
+use super::unit::{self, Unit};
+
+pub struct Service<'a> {
+    pub name: String,
+    pub command: Option<String>,
+    pub systemd: bool,
+    pub shell: Shell<'a>,
+}
+
+/// Arguments: ensure|resume|restart|stop UNIT
+const SYSTEMD: &str = r#"
+verb=$1 unit=$2
+state=$(systemctl show --property=ActiveState,UnitFileState,NeedDaemonReload,LoadState "$unit")
+is() { case $state in *"$1"*) ;; *) false ;; esac; }
+act() {
+    systemctl "$@" "$unit" || { journalctl --no-pager --output=cat --lines=20 --unit="$unit" >&2; exit 1; }
+}
+if is NeedDaemonReload=yes; then systemctl daemon-reload; fi
+case $verb in
+ensure)
+    is ActiveState=active && ! is UnitFileState=disabled && unchanged
+    if is UnitFileState=disabled; then act enable --quiet; fi
+    act start ;;
+resume)
+    { is ActiveState=active || ! is UnitFileState=enabled && ! is UnitFileState=static; } && unchanged
+    act start ;;
+restart)
+    # Or several restarts in a row would trip the start limit.
+    systemctl reset-failed "$unit" 2>/dev/null || true
+    act restart ;;
+stop)
+    is ActiveState=inactive && unchanged
+    act stop ;;
+esac
+"#;
+
+impl Service<'_> {
+    fn is_systemds(&self) -> bool {
+        self.systemd && self.command.is_none()
+    }
+
+    fn process(&self) -> String {
+        format!("service:{}", self.name.trim_end_matches(".service"))
+    }
+
+    /// A supervised service's log. It also marks that the service was started, for [`Self::resume`].
+    fn log(&self) -> String {
+        format!("/var/log/benchyard/{}.log", self.name.trim_end_matches(".service").replace('/', "-"))
+    }
+
+    async fn systemctl(&self, verb: &str) -> Result<Outcome> {
+        self.shell.as_root().converge(SYSTEMD, &[verb, &self.name]).await
+    }
+
+    pub async fn ensure(&self) -> Result<Outcome> {
+        if self.is_systemds() {
+            return self.systemctl("ensure").await;
+        }
+        if self.shell.guest.running(&self.process()).await? {
+            return Ok(Outcome::Unchanged);
+        }
+        self.supervise().await
+    }
+
+    /// Starts what ran when the snapshot was made; a guard may have left the step out.
+    pub async fn resume(&self) -> Result<Outcome> {
+        match self.is_systemds() {
+            true => self.systemctl("resume").await,
+            false if self.shell.guest.exists(&self.log()).await? => self.ensure().await,
+            false => Ok(Outcome::Skipped),
+        }
+    }
+
+    pub async fn restart(&self) -> Result<Outcome> {
+        if self.is_systemds() { self.systemctl("restart").await } else { self.supervise().await }
+    }
+
+    pub async fn stop(&self) -> Result<()> {
+        match self.is_systemds() {
+            true => self.systemctl("stop").await.map(drop),
+            false => Ok(self.shell.guest.stop(&self.process()).await?),
+        }
+    }
+
+    async fn supervise(&self) -> Result<Outcome> {
+        self.stop().await?;
+        let spec = match &self.command {
+            Some(command) => self.shell.spec_for(command, &[]),
+            None => self.start_unit().await?,
+        };
+        self.shell
+            .guest
+            .start(&self.process(), Spec { io: Io::Supervised { log: self.log() }, timeout: None, ..spec })
+            .await?;
+        Ok(Outcome::Changed)
+    }
+
+    /// Does what systemd would do at a unit's start, and returns what must then keep running.
+    async fn start_unit(&self) -> Result<Spec> {
+        let guest = self.shell.guest;
+        let mut text = None;
+        for path in unit::paths(&self.name) {
+            if text.is_none() {
+                text = guest.read_text(&path).await?;
+            }
+        }
+        let text = text.with_context(|| {
+            format!("no init system runs here and there is no unit {}; give the step a `command`", self.name)
+        })?;
+        let unit = Unit::parse(&self.name, &text)?;
+        for folder in &unit.folders {
+            guest.put_directory(folder, Access { owner: unit.user.clone(), ..Access::default() }).await?;
+        }
+        let mut shell = self.shell.as_root();
+        (shell.spec.user, shell.spec.cwd) = (unit.user.clone(), unit.cwd.clone());
+        shell.spec.env.extend(unit.env.clone());
+        shell.succeed(&unit.start, &[]).await?;
+        Ok(shell.spec_for(&unit.keep, &[]))
+    }
+}

@@ -1,0 +1,400 @@
+//! `benchyard.yaml`, the server's own settings.
+
+use std::collections::BTreeMap;
+use std::net::{SocketAddr, SocketAddrV4};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+
+use crate::lab::Remote;
+use crate::units::{ByteSize, Span};
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Settings {
+    pub listen: SocketAddr,
+    pub data: PathBuf,
+    pub lab: Lab,
+    pub providers: BTreeMap<String, Provider>,
+    pub images: Images,
+    pub secrets: BTreeMap<String, RoleSecret>,
+    pub leases: Leases,
+    pub runs: Runs,
+    /// How often idle benches are checked and leaks are swept.
+    pub check_every: Span,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Settings {
+            listen: ([127, 0, 0, 1], 7070).into(),
+            data: "data".into(),
+            lab: Lab::default(),
+            providers: [("here".into(), Provider::of_kind(ProviderKind::Podman))].into(),
+            images: Images::default(),
+            secrets: BTreeMap::new(),
+            leases: Leases::default(),
+            runs: Runs::default(),
+            check_every: seconds(30),
+        }
+    }
+}
+
+const fn seconds(count: u64) -> Span {
+    Span(Duration::from_secs(count))
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Lab {
+    pub url: String,
+    pub branch: String,
+    poll: Option<Span>,
+    pub username: Option<String>,
+    pub password: Option<Secret>,
+    pub ssh_key: Option<PathBuf>,
+    pub known_hosts: Option<PathBuf>,
+    pub ca: Option<PathBuf>,
+    pub proxy: Option<String>,
+}
+
+impl Default for Lab {
+    fn default() -> Self {
+        Lab {
+            url: "lab".into(),
+            branch: "main".into(),
+            poll: None,
+            username: None,
+            password: None,
+            ssh_key: None,
+            known_hosts: None,
+            ca: None,
+            proxy: None,
+        }
+    }
+}
+
+impl Lab {
+    /// As git decides it: a colon before any slash makes a URL.
+    fn is_path(&self) -> bool {
+        !self.url.split('/').next().is_some_and(|first| first.contains(':'))
+    }
+
+    pub fn remote(&self) -> Result<Remote> {
+        Ok(Remote {
+            url: self.url.clone(),
+            branch: self.branch.clone(),
+            username: self.username.clone(),
+            password: self
+                .password
+                .as_ref()
+                .map(Secret::reveal)
+                .transpose()
+                .context("cannot get the lab's password")?,
+            ssh_key: self.ssh_key.clone(),
+            known_hosts: self.known_hosts.clone(),
+            ca: self.ca.clone(),
+            proxy: self.proxy.clone(),
+        })
+    }
+
+    pub fn poll(&self) -> Duration {
+        self.poll.unwrap_or(seconds(if self.is_path() { 1 } else { 30 })).0
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum ProviderKind {
+    Podman,
+    Libvirt,
+}
+
+/// One shape for all kinds, because a tagged enum loses the positions in error messages.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Provider {
+    pub kind: ProviderKind,
+    #[serde(default)]
+    pub capacity: Capacity,
+    /// Services that `outbound` benches may reach although the fence forbids their address.
+    #[serde(default)]
+    pub allow: Vec<SocketAddrV4>,
+    /// Gives `outbound` benches a network where it can't be fenced.
+    #[serde(default)]
+    pub unfenced_network: bool,
+    pub uri: Option<String>,
+    pub storage: Option<PathBuf>,
+    pub accelerator: Option<Accelerator>,
+    pub clone_from: Option<CloneFrom>,
+}
+
+impl Provider {
+    fn of_kind(kind: ProviderKind) -> Provider {
+        Provider {
+            kind,
+            capacity: Capacity::default(),
+            allow: Vec::new(),
+            unfenced_network: false,
+            uri: None,
+            storage: None,
+            accelerator: None,
+            clone_from: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Capacity {
+    pub cpus: Option<u32>,
+    pub memory: Option<ByteSize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Accelerator {
+    Kvm,
+    Emulation,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CloneFrom {
+    Memory,
+    Disk,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Images {
+    /// Default: `images` in the data folder.
+    pub cache: Option<PathBuf>,
+    /// Mirror URLs or whole `deb` lines, with `{suite}` for the suite. Default: Debian's own.
+    pub debian_sources: Vec<String>,
+    pub ca: Option<PathBuf>,
+    pub proxy: Option<String>,
+    /// By host name.
+    pub logins: BTreeMap<String, Login>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Login {
+    pub username: String,
+    pub password: Secret,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Leases {
+    /// No lease reaches further ahead than this.
+    pub max_ttl: Span,
+    /// How many benches of failed runs are kept at a time.
+    pub max_kept: u32,
+}
+
+impl Default for Leases {
+    fn default() -> Self {
+        Leases { max_ttl: seconds(7 * 86_400), max_kept: 3 }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Runs {
+    /// A run whose client is silent for this long is cancelled.
+    pub heartbeat: Span,
+    pub max_upload: ByteSize,
+    pub max_log: ByteSize,
+    /// For all of a run's result files and artifacts together.
+    pub max_artifacts: ByteSize,
+}
+
+impl Default for Runs {
+    fn default() -> Self {
+        Runs {
+            heartbeat: seconds(30),
+            max_upload: ByteSize(8 << 30),
+            max_log: ByteSize(4 << 30),
+            max_artifacts: ByteSize(8 << 30),
+        }
+    }
+}
+
+/// Where a secret is; its value never stands in a settings file.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "`{ env: NAME }` or `{ file: PATH }`")]
+pub struct Secret {
+    env: Option<String>,
+    file: Option<PathBuf>,
+}
+
+impl Secret {
+    pub fn reveal(&self) -> Result<String> {
+        match (&self.env, &self.file) {
+            (Some(name), None) => {
+                std::env::var(name).with_context(|| format!("cannot read the server's variable {name}"))
+            }
+            (None, Some(path)) => {
+                let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+                Ok(encoding_rs::UTF_8.decode(&bytes).0.trim_end_matches(['\r', '\n']).into())
+            }
+            _ => bail!("a secret is written `{{ env: NAME }}` or `{{ file: PATH }}`, one of the two"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RoleSecret {
+    env: Option<String>,
+    file: Option<PathBuf>,
+    #[serde(default)]
+    roles: Vec<String>,
+}
+
+impl RoleSecret {
+    pub fn reveal(&self) -> Result<String> {
+        Secret { env: self.env.clone(), file: self.file.clone() }.reveal()
+    }
+}
+
+impl Settings {
+    pub fn load(file: &Path) -> Result<Settings> {
+        let bytes = std::fs::read(file).with_context(|| {
+            format!(
+                "cannot read the settings {} (`benchyard init DIR` writes some; name them with --config)",
+                file.display()
+            )
+        })?;
+        let mut settings: Settings = crate::yaml::parse(&file.display().to_string(), &bytes)?;
+        settings.anchor(std::path::absolute(file)?.parent().context("the settings are not in a folder")?);
+        settings.validate().with_context(|| file.display().to_string())?;
+        Ok(settings)
+    }
+
+    /// Makes relative paths start at the settings' folder.
+    fn anchor(&mut self, folder: &Path) {
+        let anchored = |path: &Path| folder.join(path).components().collect::<PathBuf>();
+        self.data = anchored(&self.data);
+        if self.lab.is_path() {
+            self.lab.url = anchored(self.lab.url.as_ref()).display().to_string();
+        }
+        let (lab, images) = (&mut self.lab, &mut self.images);
+        let paths = [&mut lab.ssh_key, &mut lab.known_hosts, &mut lab.ca, &mut images.cache, &mut images.ca]
+            .into_iter()
+            .chain(lab.password.iter_mut().map(|secret| &mut secret.file))
+            .chain(images.logins.values_mut().map(|login| &mut login.password.file))
+            .chain(self.secrets.values_mut().map(|secret| &mut secret.file))
+            .chain(self.providers.values_mut().map(|provider| &mut provider.storage));
+        paths.flatten().for_each(|path| *path = anchored(path));
+    }
+
+    fn validate(&self) -> Result<()> {
+        ensure!(!self.providers.is_empty(), "`providers` is empty; leave it out to use the local Podman");
+        for (name, provider) in &self.providers {
+            let plain = !name.is_empty()
+                && name.len() <= 20
+                && name.bytes().all(|c| matches!(c, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+            ensure!(plain, "name the provider `{name}` with up to 20 lower-case letters, digits and dashes");
+            ensure!(
+                name != "vm" && name != "container",
+                "`{name}` has a meaning in `runs_on`; give the provider another name"
+            );
+            let libvirt_only = [
+                ("uri", provider.uri.is_some()),
+                ("storage", provider.storage.is_some()),
+                ("accelerator", provider.accelerator.is_some()),
+                ("clone_from", provider.clone_from.is_some()),
+            ];
+            if let Some((key, _)) =
+                libvirt_only.iter().find(|(_, given)| *given && provider.kind != ProviderKind::Libvirt)
+            {
+                bail!("provider `{name}` has `{key}`, which only `kind: libvirt` takes");
+            }
+        }
+        for (key, span) in [
+            ("lab.poll", self.lab.poll()),
+            ("check_every", self.check_every.0),
+            ("runs.heartbeat", self.runs.heartbeat.0),
+        ] {
+            ensure!(span >= Duration::from_millis(100), "`{key}` must be at least 100ms");
+        }
+        for source in &self.images.debian_sources {
+            let has_login = source
+                .split_whitespace()
+                .filter_map(|word| reqwest::Url::parse(word).ok())
+                .any(|url| !url.username().is_empty());
+            ensure!(
+                !has_login,
+                "`images.debian_sources` holds a login, which every bench could read in its sources.list"
+            );
+        }
+        Ok(())
+    }
+
+    /// The value of a secret that a step of `role` names.
+    pub fn secret_for(&self, role: &str, name: &str) -> Result<String> {
+        let secret = self.secrets.get(name).with_context(|| {
+            format!("the server has no secret {name}; add `{name}: {{ env: {name}, roles: [{role}] }}` under `secrets` in its settings")
+        })?;
+        ensure!(
+            secret.roles.iter().any(|allowed| allowed == role),
+            "secret {name} is not for role {role}; add the role to its `roles` in the server's settings"
+        );
+        secret.reveal().with_context(|| format!("cannot get secret {name}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn load(text: &str) -> (tempfile::TempDir, Result<Settings>) {
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::write(dir.path().join("benchyard.yaml"), text).unwrap();
+        let settings = Settings::load(&dir.path().join("benchyard.yaml"));
+        (dir, settings)
+    }
+
+    #[test]
+    fn defaults_are_loopback_podman_and_folders_beside_the_file() {
+        let (dir, settings) = load("");
+        let settings = settings.unwrap();
+        assert_eq!(settings.listen.to_string(), "127.0.0.1:7070");
+        assert_eq!(settings.data, dir.path().join("data"));
+        assert_eq!(Path::new(&settings.lab.url), dir.path().join("lab"));
+        assert_eq!(settings.providers["here"].kind, ProviderKind::Podman);
+    }
+
+    #[test]
+    fn a_git_url_is_not_taken_for_a_path() {
+        for url in ["git@example.com:lab.git", "https://example.com/lab.git"] {
+            assert_eq!(load(&format!("lab: {{ url: \"{url}\" }}")).1.unwrap().lab.url, url);
+        }
+    }
+
+    #[test]
+    fn mistakes_name_their_cause() {
+        for (text, cause) in [
+            ("listn: 127.0.0.1:1", "did you mean `listen`"),
+            ("providers: { a: { kind: podman, uri: x } }", "only `kind: libvirt`"),
+            ("images: { debian_sources: [\"deb http://u:p@h/debian {suite} main\"] }", "holds a login"),
+        ] {
+            let error = format!("{:#}", load(text).1.unwrap_err());
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_secret_goes_only_to_its_roles() {
+        let (dir, settings) = load("secrets: { KEY: { file: key, roles: [web] } }");
+        std::fs::write(dir.path().join("key"), "\u{feff}hunter2\r\n").unwrap();
+        let settings = settings.unwrap();
+        assert_eq!(settings.secret_for("web", "KEY").unwrap(), "hunter2");
+        assert!(settings.secret_for("db", "KEY").unwrap_err().to_string().contains("not for role db"));
+    }
+}

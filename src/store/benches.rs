@@ -1,0 +1,90 @@
+//! Benches. States only move forward from `leased`, which is what keeps a bench to one lease.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use sqlx::{query, query_as};
+
+use super::{Store, Transaction};
+use crate::ids::{BenchId, SnapshotId};
+use crate::moment::Moment;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum BenchState {
+    /// Applies the recipes, to be frozen. Never leased.
+    Building,
+    Starting,
+    Warm,
+    /// Was warm, but its connection was lost. Not handed out until it answers again.
+    Unchecked,
+    Leased,
+    Destroying,
+}
+
+#[derive(Clone, Debug, sqlx::FromRow)]
+pub struct Bench {
+    pub id: BenchId,
+    pub snapshot: SnapshotId,
+    pub state: BenchState,
+    pub created_at: Moment,
+}
+
+pub(super) async fn insert(tx: &mut Transaction, id: BenchId, snapshot: SnapshotId, state: BenchState) -> Result<()> {
+    let insert = query("INSERT INTO benches (id, snapshot, state, created_at) VALUES ($1, $2, $3, $4)");
+    insert.bind(id).bind(snapshot).bind(state).bind(Moment::now()).execute(&mut **tx).await?;
+    Ok(())
+}
+
+impl Store {
+    pub async fn bench(&self, id: BenchId) -> Result<Option<Bench>> {
+        Ok(query_as("SELECT * FROM benches WHERE id = $1").bind(id).fetch_optional(&self.readers).await?)
+    }
+
+    pub async fn begin_bench(&self, id: BenchId, snapshot: SnapshotId) -> Result<()> {
+        let mut tx = self.begin().await?;
+        insert(&mut tx, id, snapshot, BenchState::Starting).await?;
+        Ok(tx.commit().await?)
+    }
+
+    /// False if the bench was no longer in state `from`.
+    pub async fn move_bench(&self, id: BenchId, from: BenchState, to: BenchState) -> Result<bool> {
+        let moved = query("UPDATE benches SET state = $3 WHERE id = $1 AND state = $2")
+            .bind(id)
+            .bind(from)
+            .bind(to)
+            .execute(&self.writer)
+            .await?;
+        Ok(moved.rows_affected() == 1)
+    }
+
+    pub async fn forget_bench(&self, id: BenchId) -> Result<()> {
+        query("DELETE FROM benches WHERE id = $1 AND state = 'destroying'").bind(id).execute(&self.writer).await?;
+        Ok(())
+    }
+
+    /// At start-up: half-made benches are given up, and warm ones must show that they are alive.
+    pub async fn recover(&self) -> Result<()> {
+        let mut tx = self.begin().await?;
+        for step in [
+            "UPDATE snapshots SET state = 'retired' WHERE state = 'building'",
+            "UPDATE benches SET state = 'destroying' WHERE state IN ('building', 'starting')",
+            "UPDATE benches SET state = 'unchecked' WHERE state = 'warm'",
+        ] {
+            query(step).execute(&mut *tx).await?;
+        }
+        Ok(tx.commit().await?)
+    }
+
+    /// After every machine and snapshot has been removed.
+    pub async fn forget_machines(&self) -> Result<()> {
+        let mut tx = self.begin().await?;
+        for step in [
+            "UPDATE leases SET state = 'released' WHERE state IN ('waiting', 'active')",
+            "UPDATE snapshots SET state = 'retired'",
+            "DELETE FROM benches",
+        ] {
+            query(step).execute(&mut *tx).await?;
+        }
+        Ok(tx.commit().await?)
+    }
+}

@@ -1,0 +1,61 @@
+//! How our types are stored, within the few that every database driver carries.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sqlx::encode::IsNull;
+use sqlx::error::BoxDynError;
+use sqlx::{Any, Database, Decode, Encode, Type};
+
+use super::{BenchState, LeaseState, RunState, SnapshotState};
+use crate::ids::{BenchId, InstallationId, LeaseId, RunId, SnapshotId};
+use crate::moment::Moment;
+
+macro_rules! column {
+    ($stored:ty, $encode:expr, $decode:expr; $($name:ty),+) => {$(
+        impl Type<Any> for $name {
+            fn type_info() -> sqlx::any::AnyTypeInfo {
+                <$stored as Type<Any>>::type_info()
+            }
+
+            fn compatible(other: &sqlx::any::AnyTypeInfo) -> bool {
+                <$stored as Type<Any>>::compatible(other)
+            }
+        }
+
+        impl Encode<'_, Any> for $name {
+            fn encode_by_ref(&self, to: &mut <Any as Database>::ArgumentBuffer) -> Result<IsNull, BoxDynError> {
+                let encode: fn(&$name) -> Result<$stored, BoxDynError> = $encode;
+                <$stored as Encode<Any>>::encode(encode(self)?, to)
+            }
+        }
+
+        impl<'r> Decode<'r, Any> for $name {
+            fn decode(value: <Any as Database>::ValueRef<'r>) -> Result<Self, BoxDynError> {
+                let decode: fn($stored) -> Result<$name, BoxDynError> = $decode;
+                decode(<$stored as Decode<Any>>::decode(value)?)
+            }
+        }
+    )+};
+}
+
+fn to_word(value: &impl Serialize) -> Result<String, BoxDynError> {
+    Ok(serde_json::from_value(serde_json::to_value(value)?)?)
+}
+
+fn from_word<T: DeserializeOwned>(word: String) -> Result<T, BoxDynError> {
+    Ok(serde_json::from_value(word.into())?)
+}
+
+column!(String, to_word, from_word; InstallationId, SnapshotId, BenchId, LeaseId, RunId);
+column!(String, to_word, from_word; SnapshotState, BenchState, LeaseState, RunState);
+column!(i64, |moment| Ok(moment.micros()), |micros| Ok(Moment::from_micros(micros)); Moment);
+column!(i64, |flag| Ok(flag.0.into()), |number| Ok(Flag(number != 0)); Flag);
+
+/// The generic driver can't read SQLite's booleans.
+pub struct Flag(pub bool);
+
+impl From<Flag> for bool {
+    fn from(flag: Flag) -> bool {
+        flag.0
+    }
+}

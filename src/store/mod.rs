@@ -1,0 +1,66 @@
+//! All SQL, one file a subject. Every change of state is a guarded write: no row changed means
+//! that somebody else came first.
+
+mod benches;
+mod columns;
+mod installation;
+mod leases;
+mod runs;
+mod snapshots;
+mod test_results;
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use sqlx::any::AnyPoolOptions;
+use sqlx::{Any, AnyPool, Executor};
+
+pub use benches::{Bench, BenchState};
+pub use leases::{Lease, LeaseState, NameTaken, NewLease, Slot};
+pub use runs::{LeaseFate, Run, RunState};
+pub use snapshots::{Snapshot, SnapshotState};
+pub use test_results::StoredTest;
+
+type Transaction = sqlx::Transaction<'static, Any>;
+
+#[derive(Clone)]
+pub struct Store {
+    readers: AnyPool,
+    /// One connection: SQLite has one writer, and a queue is faster than its busy-waiting.
+    writer: AnyPool,
+}
+
+impl Store {
+    pub async fn open(file: &Path) -> Result<Store> {
+        sqlx::any::install_default_drivers();
+        let url = reqwest::Url::from_file_path(file).ok().context("the database's path is not absolute")?;
+        let url = format!("sqlite://{}?mode=rwc", url.path());
+        let connect = |connections| {
+            AnyPoolOptions::new()
+                .max_connections(connections)
+                .test_before_acquire(false)
+                // FULL: what was acknowledged survives a power cut too.
+                .after_connect(|connection, _| {
+                    Box::pin(async {
+                        connection.execute("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL").await.map(drop)
+                    })
+                })
+                .connect(&url)
+        };
+        let open = async {
+            let writer = connect(1).await?;
+            sqlx::migrate!("migrations/sqlite").run(&writer).await?;
+            anyhow::Ok(Store { readers: connect(4).await?, writer })
+        };
+        open.await.with_context(|| format!("cannot open the database {}", file.display()))
+    }
+
+    pub async fn close(&self) {
+        self.readers.close().await;
+        self.writer.close().await;
+    }
+
+    async fn begin(&self) -> Result<Transaction> {
+        Ok(self.writer.begin().await?)
+    }
+}

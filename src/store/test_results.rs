@@ -1,0 +1,106 @@
+//! Tests of runs. There are millions a day, so names are interned, outcomes are packed, and only
+//! tests with more to say get a row.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result};
+use sha2::{Digest, Sha256};
+use sqlx::{AssertSqlSafe, query, query_as, query_scalar};
+
+use super::{Store, Transaction};
+use crate::ids::RunId;
+
+const PACKED_BYTES: usize = 13;
+const BATCH: usize = 100;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StoredTest {
+    pub suite: String,
+    pub name: String,
+    pub outcome: u8,
+    pub millis: u32,
+    pub details: Option<String>,
+}
+
+impl StoredTest {
+    fn name_id(&self) -> i64 {
+        let hash = Sha256::new()
+            .chain_update(self.suite.len().to_le_bytes())
+            .chain_update(&self.suite)
+            .chain_update(&self.name)
+            .finalize();
+        i64::from_le_bytes(std::array::from_fn(|index| hash[index]))
+    }
+}
+
+/// `($1, $2), ($3, $4)` for two rows of two columns.
+fn placeholders(rows: usize, columns: usize) -> String {
+    let row = |row| (1..=columns).map(|column| format!("${}", row * columns + column)).collect::<Vec<_>>().join(", ");
+    (0..rows).map(|index| format!("({})", row(index))).collect::<Vec<_>>().join(", ")
+}
+
+pub(super) async fn insert(tx: &mut Transaction, run: RunId, tests: &[StoredTest]) -> Result<()> {
+    if tests.is_empty() {
+        return Ok(());
+    }
+    let mut packed = Vec::with_capacity(tests.len() * PACKED_BYTES);
+    for batch in tests.chunks(BATCH) {
+        let sql = format!(
+            "INSERT INTO test_names (id, suite, name) VALUES {} ON CONFLICT DO NOTHING",
+            placeholders(batch.len(), 3)
+        );
+        let mut intern = query(AssertSqlSafe(sql));
+        for test in batch {
+            let id = test.name_id();
+            intern = intern.bind(id).bind(&test.suite).bind(&test.name);
+            packed.extend(id.to_le_bytes().into_iter().chain([test.outcome]).chain(test.millis.to_le_bytes()));
+        }
+        intern.execute(&mut **tx).await?;
+    }
+    query("INSERT INTO test_outcomes (run, packed) VALUES ($1, $2)").bind(run).bind(packed).execute(&mut **tx).await?;
+    let detailed: Vec<_> =
+        (0i64..).zip(tests).filter_map(|(position, test)| Some((position, test.details.as_ref()?))).collect();
+    for batch in detailed.chunks(BATCH) {
+        let sql = format!("INSERT INTO test_details (run, position, details) VALUES {}", placeholders(batch.len(), 3));
+        let insert = batch.iter().fold(query(AssertSqlSafe(sql)), |insert, &(position, details)| {
+            insert.bind(run).bind(position).bind(details)
+        });
+        insert.execute(&mut **tx).await?;
+    }
+    Ok(())
+}
+
+impl Store {
+    /// In the order of the result files.
+    pub async fn tests(&self, run: RunId) -> Result<Vec<StoredTest>> {
+        let packed: Option<Vec<u8>> = query_scalar("SELECT packed FROM test_outcomes WHERE run = $1")
+            .bind(run)
+            .fetch_optional(&self.readers)
+            .await?;
+        let packed = packed.unwrap_or_default();
+        let unpack = |&[id @ .., outcome, a, b, c, d]: &[u8; PACKED_BYTES]| {
+            (i64::from_le_bytes(id), outcome, u32::from_le_bytes([a, b, c, d]))
+        };
+        let outcomes: Vec<_> = packed.as_chunks().0.iter().map(unpack).collect();
+        let mut names = HashMap::new();
+        for batch in outcomes.chunks(BATCH) {
+            let sql = format!("SELECT id, suite, name FROM test_names WHERE id IN {}", placeholders(1, batch.len()));
+            let select = batch
+                .iter()
+                .fold(query_as::<_, (i64, String, String)>(AssertSqlSafe(sql)), |select, (id, ..)| select.bind(*id));
+            names.extend(
+                select.fetch_all(&self.readers).await?.into_iter().map(|(id, suite, name)| (id, (suite, name))),
+            );
+        }
+        let details = query_as("SELECT position, details FROM test_details WHERE run = $1")
+            .bind(run)
+            .fetch_all(&self.readers)
+            .await?;
+        let mut details: HashMap<i64, String> = details.into_iter().collect();
+        let test = |(position, (id, outcome, millis))| {
+            let (suite, name) = names.get(&id).context("a test's name is missing from the database")?.clone();
+            Ok(StoredTest { suite, name, outcome, millis, details: details.remove(&position) })
+        };
+        (0..).zip(outcomes).map(test).collect()
+    }
+}

@@ -1,0 +1,237 @@
+//! Work on a leased bench. Output and input go by offsets, so a client can always attach again.
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+use axum::body::{Body, Bytes};
+use axum::extract::{Path, Query, Request, State};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use benchyard_agent::frame::{self, Kind};
+use benchyard_agent::protocol::{Io, SPOOL_BYTES, Spec, Window};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::{App, BYTES, Error, Reply, download, reader};
+use crate::guest::{self, Attachment, Event, Guest};
+use crate::ids::ProcessId;
+use crate::job::{WORK, check_command};
+use crate::pool::{BenchStatus, Leased};
+use crate::units::Span;
+
+pub(super) fn routes() -> OpenApiRouter<App> {
+    OpenApiRouter::new()
+        .routes(routes!(list_benches))
+        .routes(routes!(start_process, stop_process))
+        .routes(routes!(process_output))
+        .routes(routes!(process_input))
+        .routes(routes!(resize_terminal))
+        .routes(routes!(copy_out, copy_in))
+        .routes(routes!(connect_port))
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ProcessWish {
+    /// The program and its arguments; no shell reads them.
+    pub command: Vec<String>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    /// Default: `/work` for root, else the user's home.
+    pub cwd: Option<String>,
+    /// Default: root.
+    pub user: Option<String>,
+    pub timeout: Option<Span>,
+    /// Keeps standard input open; otherwise it is empty.
+    #[serde(default)]
+    pub input: bool,
+    pub terminal: Option<Terminal>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Terminal {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+impl From<Terminal> for Window {
+    fn from(Terminal { rows, columns }: Terminal) -> Window {
+        Window { rows, columns }
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+struct ProcessPath {
+    /// A leased bench's id or name.
+    bench: String,
+    /// Chosen by the client: `p-` and twelve digits.
+    process: ProcessId,
+}
+
+#[derive(Deserialize, IntoParams)]
+struct Position {
+    /// Bytes already received or sent.
+    #[serde(default)]
+    #[param(required = false)]
+    offset: u64,
+    /// For input: nothing more will come.
+    #[serde(default)]
+    #[param(required = false)]
+    end: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, IntoParams)]
+pub struct Place {
+    /// Absolute, or relative to `/work`.
+    pub path: String,
+    /// For an upload of one file or tree of this name, which goes where `cp -r` would put it.
+    pub single: Option<String>,
+}
+
+impl Place {
+    fn absolute(&self) -> String {
+        if self.path.starts_with('/') { self.path.clone() } else { format!("{WORK}/{}", self.path) }
+    }
+}
+
+async fn guest(app: &App, reference: &str) -> Reply<Guest> {
+    let Leased { bench, snapshot } = app.pool.find_bench(reference).await?;
+    Ok(app.pool.reach(bench, snapshot).await?)
+}
+
+/// Every bench, leased or not
+#[utoipa::path(get, path = "/benches", responses((status = OK, body = Vec<BenchStatus>)))]
+async fn list_benches(State(app): State<App>) -> Reply<Json<Vec<BenchStatus>>> {
+    Ok(Json(app.pool.benches().await?))
+}
+
+/// Start a process, unless this id was started before
+#[utoipa::path(put, path = "/benches/{bench}/processes/{process}", params(ProcessPath), responses((status = NO_CONTENT)))]
+async fn start_process(
+    State(app): State<App>,
+    Path(at): Path<ProcessPath>,
+    Json(wish): Json<ProcessWish>,
+) -> Reply<StatusCode> {
+    check_command(&wish.command, &wish.env)?;
+    let guest = guest(&app, &at.bench).await?;
+    let mut cwd = wish.cwd;
+    if wish.user.is_none() {
+        guest.put_directory(WORK, Default::default()).await?;
+        cwd = Some(Place { path: cwd.unwrap_or_default(), single: None }.absolute());
+    }
+    let io = wish.terminal.map_or(if wish.input { Io::Pipes } else { Io::Output }, |size| Io::Terminal(size.into()));
+    let spec = Spec {
+        argv: wish.command,
+        env: wish.env,
+        cwd,
+        user: wish.user,
+        timeout: wish.timeout.map(|span| span.0),
+        mask: Vec::new(),
+        io,
+    };
+    guest.start(&at.process.to_string(), spec).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// End a process and drop its output
+#[utoipa::path(delete, path = "/benches/{bench}/processes/{process}", params(ProcessPath), responses((status = NO_CONTENT)))]
+async fn stop_process(State(app): State<App>, Path(at): Path<ProcessPath>) -> Reply<StatusCode> {
+    guest(&app, &at.bench).await?.stop(&at.process.to_string()).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Follow a process's output
+///
+/// Frames: one byte of kind (1 stdout, 2 stderr, 3 exit), four of length (big-endian), then the
+/// content. The last is the exit: `{"status": 0, "timed_out": false}`.
+#[utoipa::path(get, path = "/benches/{bench}/processes/{process}/output", params(ProcessPath, Position), responses((status = OK, content_type = BYTES)))]
+async fn process_output(
+    State(app): State<App>,
+    Path(at): Path<ProcessPath>,
+    Query(position): Query<Position>,
+) -> Reply<Response> {
+    let process = guest(&app, &at.bench).await?.attach(&at.process.to_string(), None, position.offset).await?;
+    let frames = futures_util::stream::try_unfold(Some(process), async |process: Option<Attachment>| {
+        let Some(mut process) = process else { return Ok::<_, guest::Error>(None) };
+        // What is still on its way to the client stays in the spool.
+        process.acknowledge(process.offset().saturating_sub(SPOOL_BYTES as u64 / 2)).await?;
+        Ok(Some(match process.next().await? {
+            Event::Output(output) => (frame::encode(output.kind, &output.payload), Some(process)),
+            Event::Exit(exit) => (frame::encode(Kind::Exit, serde_json::json!(exit).to_string().as_bytes()), None),
+        }))
+    });
+    Ok(download(BYTES, Body::from_stream(frames)))
+}
+
+/// Send a process up to 2 MB of input; bytes that were sent before are dropped
+#[utoipa::path(post, path = "/benches/{bench}/processes/{process}/input", params(ProcessPath, Position), request_body(content_type = BYTES), responses((status = NO_CONTENT)))]
+async fn process_input(
+    State(app): State<App>,
+    Path(at): Path<ProcessPath>,
+    Query(position): Query<Position>,
+    bytes: Bytes,
+) -> Reply<StatusCode> {
+    guest(&app, &at.bench).await?.input(&at.process.to_string(), position.offset, position.end, &bytes[..]).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Resize a process's terminal
+#[utoipa::path(put, path = "/benches/{bench}/processes/{process}/terminal", params(ProcessPath), responses((status = NO_CONTENT)))]
+async fn resize_terminal(
+    State(app): State<App>,
+    Path(at): Path<ProcessPath>,
+    Json(size): Json<Terminal>,
+) -> Reply<StatusCode> {
+    guest(&app, &at.bench).await?.resize(&at.process.to_string(), size.into()).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// A file or a tree, as a tar archive
+#[utoipa::path(get, path = "/benches/{bench}/files", params(("bench" = String, Path), Place), responses((status = OK, content_type = "application/x-tar")))]
+async fn copy_out(State(app): State<App>, Path(bench): Path<String>, Query(place): Query<Place>) -> Reply<Response> {
+    Ok(download("application/x-tar", Body::from_stream(guest(&app, &bench).await?.pack(&place.absolute()).await?)))
+}
+
+/// Unpack a tar archive
+#[utoipa::path(put, path = "/benches/{bench}/files", params(("bench" = String, Path), Place), request_body(content_type = "application/x-tar"), responses((status = NO_CONTENT)))]
+async fn copy_in(
+    State(app): State<App>,
+    Path(bench): Path<String>,
+    Query(place): Query<Place>,
+    archive: Body,
+) -> Reply<StatusCode> {
+    guest(&app, &bench).await?.unpack(&place.absolute(), place.single, reader(archive)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Turn the connection into one to a port on the bench's loopback
+///
+/// Send `Connection: upgrade` and `Upgrade: tcp`.
+#[utoipa::path(get, path = "/benches/{bench}/ports/{port}", params(("bench" = String, Path), ("port" = u16, Path)), responses((status = SWITCHING_PROTOCOLS)))]
+async fn connect_port(
+    State(app): State<App>,
+    Path((bench, port)): Path<(String, u16)>,
+    request: Request,
+) -> Reply<Response> {
+    let guest = guest(&app, &bench).await?;
+    if request.headers().get(header::UPGRADE).is_none_or(|to| to != "tcp") {
+        return Err(Error::new(StatusCode::UPGRADE_REQUIRED, "send `Connection: upgrade` and `Upgrade: tcp`"));
+    }
+    let mut inside = guest.connect(port).await?;
+    app.pool.spawn(async move {
+        let Ok(outside) = hyper::upgrade::on(request).await else { return };
+        let mut outside = hyper_util::rt::TokioIo::new(outside);
+        // Either side may leave at any time; the other then sees its connection end.
+        let joined = tokio::io::copy_bidirectional_with_sizes(&mut outside, &mut inside, frame::CHUNK, frame::CHUNK);
+        tokio::select! {
+            biased;
+            _ = joined => {}
+            () = guest.closed() => {}
+        }
+    });
+    Ok((StatusCode::SWITCHING_PROTOCOLS, [(header::CONNECTION, "upgrade"), (header::UPGRADE, "tcp")]).into_response())
+}

@@ -1,0 +1,158 @@
+//! Leases.
+
+use std::time::Duration;
+
+use axum::extract::{Path, Query, State};
+use axum::http::StatusCode;
+use axum::{Extension, Json};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::{App, Caller, Reply};
+use crate::ids::{BenchId, LeaseId};
+use crate::moment::Moment;
+use crate::pool::{LeaseRequest, Pool, Waiting};
+use crate::store::{Lease, LeaseState, Slot};
+use crate::units::Span;
+
+const LONGEST_POLL: Duration = Duration::from_secs(60);
+
+pub(super) fn routes() -> OpenApiRouter<App> {
+    OpenApiRouter::new()
+        .routes(routes!(create_lease, list_leases))
+        .routes(routes!(show_lease, release))
+        .routes(routes!(extend))
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct LeaseWish {
+    /// One bench of each, all or none.
+    pub roles: Vec<String>,
+    pub name: Option<String>,
+    /// Replaces the roles' own image.
+    pub image: Option<String>,
+    /// Counted from the hand-over. Default: 2h.
+    pub ttl: Option<Span>,
+    /// How long to stay in the queue. Default: 10m.
+    pub wait: Option<Span>,
+    /// Waits or fails rather than take a version that is behind the lab.
+    #[serde(default)]
+    pub require_current: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ExtensionWish {
+    /// Counted from now. A lease is never shortened.
+    pub ttl: Span,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct LeaseView {
+    pub id: LeaseId,
+    pub name: Option<String>,
+    pub owner: String,
+    pub state: LeaseState,
+    pub created_at: Moment,
+    /// Null until it is granted.
+    pub expires_at: Option<Moment>,
+    /// Empty until it is granted.
+    pub benches: Vec<LeasedBench>,
+    pub waiting: Option<Waiting>,
+    pub error: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct LeasedBench {
+    pub id: BenchId,
+    pub name: String,
+    pub role: String,
+    pub role_version: String,
+    /// The lab had a newer version, not yet passed or broken, when it was handed over.
+    pub behind_lab: bool,
+}
+
+impl LeasedBench {
+    pub(super) fn of(slot: &Slot) -> Option<LeasedBench> {
+        Some(LeasedBench {
+            id: slot.bench?,
+            name: slot.name.clone(),
+            role: slot.role.clone(),
+            role_version: slot.version.clone()?,
+            behind_lab: slot.behind,
+        })
+    }
+}
+
+fn view(pool: &Pool, lease: Lease) -> LeaseView {
+    let benches: Vec<_> = lease.slots.iter().filter_map(LeasedBench::of).collect();
+    let (waiting, expires_at) = (pool.waiting(&lease), (!benches.is_empty()).then_some(lease.deadline));
+    let Lease { id, name, owner, state, created_at, error, .. } = lease;
+    LeaseView { id, name, owner, state, created_at, expires_at, benches, waiting, error }
+}
+
+/// Ask for benches
+///
+/// Answers at once: `active` if benches were warm, else `waiting`.
+#[utoipa::path(post, path = "/leases", responses((status = CREATED, body = LeaseView)))]
+async fn create_lease(
+    State(app): State<App>,
+    Extension(Caller(owner)): Extension<Caller>,
+    Json(wish): Json<LeaseWish>,
+) -> Reply<(StatusCode, Json<LeaseView>)> {
+    let LeaseWish { roles, name, image, ttl, wait, require_current } = wish;
+    let ttl = ttl.map_or(Duration::from_secs(7200).min(app.pool.settings.leases.max_ttl.0), |ttl| ttl.0);
+    let wait = wait.map_or(Duration::from_secs(600), |wait| wait.0);
+    let lease = app.pool.lease(LeaseRequest { roles, name, image, owner, ttl, wait, require_current }).await?;
+    Ok((StatusCode::CREATED, Json(view(&app.pool, lease))))
+}
+
+/// The waiting and active leases, oldest first
+#[utoipa::path(get, path = "/leases", responses((status = OK, body = Vec<LeaseView>)))]
+async fn list_leases(State(app): State<App>) -> Reply<Json<Vec<LeaseView>>> {
+    Ok(Json(app.pool.store.live_leases().await?.into_iter().map(|lease| view(&app.pool, lease)).collect()))
+}
+
+#[derive(Deserialize, IntoParams)]
+struct Poll {
+    /// Holds the answer back while the lease is waiting, for at most this long and one minute.
+    wait: Option<Span>,
+}
+
+/// One lease, by its id or name or by one of its benches'
+#[utoipa::path(get, path = "/leases/{lease}", params(("lease" = String, Path), Poll), responses((status = OK, body = LeaseView)))]
+async fn show_lease(
+    State(app): State<App>,
+    Path(reference): Path<String>,
+    Query(poll): Query<Poll>,
+) -> Reply<Json<LeaseView>> {
+    let id = app.pool.find_lease(&reference).await?.id;
+    let mut changes = app.pool.lease_changes.subscribe(id);
+    let mut lease = app.pool.lease_by_id(id).await?;
+    if let (Some(wait), LeaseState::Waiting) = (poll.wait, lease.state) {
+        _ = tokio::time::timeout(wait.0.min(LONGEST_POLL), changes.fired()).await;
+        lease = app.pool.lease_by_id(id).await?;
+    }
+    Ok(Json(view(&app.pool, lease)))
+}
+
+/// Release a lease; doing so twice is no error
+#[utoipa::path(delete, path = "/leases/{lease}", params(("lease" = String, Path)), responses((status = OK, body = LeaseView)))]
+async fn release(State(app): State<App>, Path(reference): Path<String>) -> Reply<Json<LeaseView>> {
+    let lease = app.pool.release(app.pool.find_lease(&reference).await?.id).await?;
+    Ok(Json(view(&app.pool, lease)))
+}
+
+/// Make a lease last longer
+#[utoipa::path(post, path = "/leases/{lease}/extend", params(("lease" = String, Path)), responses((status = OK, body = LeaseView)))]
+async fn extend(
+    State(app): State<App>,
+    Path(reference): Path<String>,
+    Json(wish): Json<ExtensionWish>,
+) -> Reply<Json<LeaseView>> {
+    let lease = app.pool.extend(app.pool.find_lease(&reference).await?.id, wish.ttl.0).await?;
+    Ok(Json(view(&app.pool, lease)))
+}

@@ -1,0 +1,59 @@
+//! Pools, providers and the lab.
+
+use axum::Json;
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use axum::response::Response;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::{App, Reply, TEXT, download_file};
+use crate::pool::{LabStatus, PoolStatus, ProviderStatus};
+
+pub(super) fn routes() -> OpenApiRouter<App> {
+    OpenApiRouter::new()
+        .routes(routes!(list_pools))
+        .routes(routes!(rebuild))
+        .routes(routes!(build_log))
+        .routes(routes!(providers))
+        .routes(routes!(lab))
+        .routes(routes!(fetch_lab))
+}
+
+/// Every role's pool
+#[utoipa::path(get, path = "/pools", responses((status = OK, body = Vec<PoolStatus>)))]
+async fn list_pools(State(app): State<App>) -> Reply<Json<Vec<PoolStatus>>> {
+    Ok(Json(app.pool.pools().await?))
+}
+
+/// Build a role anew, while its present snapshot keeps serving
+#[utoipa::path(post, path = "/pools/{role}/rebuild", params(("role" = String, Path)), responses((status = ACCEPTED)))]
+async fn rebuild(State(app): State<App>, Path(role): Path<String>) -> Reply<StatusCode> {
+    app.pool.rebuild(&role).await?;
+    Ok(StatusCode::ACCEPTED)
+}
+
+/// The log of a role's latest build: each step, its outcome and its time
+#[utoipa::path(get, path = "/pools/{role}/log", params(("role" = String, Path)), responses((status = OK, body = String)))]
+async fn build_log(State(app): State<App>, Path(role): Path<String>) -> Reply<Response> {
+    download_file(TEXT, &app.pool.latest_build_log(&role).await?).await
+}
+
+/// Each provider's health and capacity
+#[utoipa::path(get, path = "/providers", responses((status = OK, body = Vec<ProviderStatus>)))]
+async fn providers(State(app): State<App>) -> Json<Vec<ProviderStatus>> {
+    Json(app.pool.providers())
+}
+
+/// The commit that the server goes by, and its problems
+#[utoipa::path(get, path = "/lab", responses((status = OK, body = LabStatus)))]
+async fn lab(State(app): State<App>) -> Json<LabStatus> {
+    Json(app.pool.lab_status())
+}
+
+/// Fetch the lab now
+#[utoipa::path(post, path = "/lab/fetch", responses((status = OK, body = LabStatus)))]
+async fn fetch_lab(State(app): State<App>) -> Reply<Json<LabStatus>> {
+    app.pool.fetch_lab().await?;
+    Ok(Json(app.pool.lab_status()))
+}

@@ -1,0 +1,250 @@
+//! Runs.
+
+use axum::body::Body;
+use axum::extract::{Path, Query, State};
+use axum::http::StatusCode;
+use axum::response::Response;
+use axum::{Extension, Json};
+use benchyard_agent::frame::{self, Kind};
+use serde::{Deserialize, Serialize};
+use tokio::io::AsyncBufReadExt;
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::leases::LeasedBench;
+use super::{App, BYTES, Caller, Reply, TEXT, download, download_file, reader};
+use crate::ids::{LeaseId, RunId};
+use crate::job::{Order, RunFile, RunRequest, Summary, TestOutcome};
+use crate::moment::Moment;
+use crate::pool::{Refusal, Waiting};
+use crate::results::{Counts, Outcome};
+use crate::store::{LeaseState, Run, RunState};
+use crate::units::Span;
+
+pub(super) fn routes() -> OpenApiRouter<App> {
+    OpenApiRouter::new()
+        .routes(routes!(create_run, list_runs))
+        .routes(routes!(show_run))
+        .routes(routes!(upload))
+        .routes(routes!(heartbeat))
+        .routes(routes!(cancel))
+        .routes(routes!(run_log))
+        .routes(routes!(tests))
+        .routes(routes!(environment))
+        .routes(routes!(files))
+        .routes(routes!(file))
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct RunView {
+    pub id: RunId,
+    /// Null for `benchyard run`.
+    pub job: Option<String>,
+    pub state: RunState,
+    pub role: String,
+    pub command: Vec<String>,
+    pub link: Option<String>,
+    pub lease: LeaseId,
+    pub bench: Option<LeasedBench>,
+    pub waiting: Option<Waiting>,
+    /// How long the client may be silent, if the run wants heartbeats.
+    pub heartbeat: Option<Span>,
+    /// What `benchyard run` exits with.
+    pub exit_code: Option<u8>,
+    /// Why it did not pass.
+    pub reason: Option<String>,
+    pub notes: Vec<String>,
+    pub tests: Counts,
+    /// While its bench is kept for a look.
+    pub kept_until: Option<Moment>,
+    pub created_at: Moment,
+    pub started_at: Option<Moment>,
+    pub finished_at: Option<Moment>,
+}
+
+/// What a run's bench really had.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+struct Environment {
+    role_version: String,
+    lab_commit: String,
+    provider: String,
+    image_digest: String,
+    packages: Vec<String>,
+}
+
+async fn view(app: &App, run: Run) -> Reply<Json<RunView>> {
+    let (order, summary, lease) = (Order::of(&run)?, Summary::of(&run)?, app.pool.lease_by_id(run.lease).await?);
+    let slot = &lease.slots[run.slot];
+    Ok(Json(RunView {
+        id: run.id,
+        job: run.job,
+        state: run.state,
+        role: slot.role.clone(),
+        command: order.command,
+        link: order.link,
+        lease: run.lease,
+        bench: LeasedBench::of(slot),
+        waiting: app.pool.waiting(&lease),
+        heartbeat: order.heartbeat.then_some(app.pool.settings.runs.heartbeat),
+        exit_code: summary.exit_code,
+        reason: summary.reason,
+        notes: summary.notes,
+        tests: summary.tests,
+        kept_until: (summary.kept && lease.state == LeaseState::Active).then_some(lease.deadline),
+        created_at: run.created_at,
+        started_at: run.started_at,
+        finished_at: run.finished_at,
+    }))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+struct RunPath {
+    run: RunId,
+}
+
+/// Queue a run
+#[utoipa::path(post, path = "/runs", responses((status = CREATED, body = RunView)))]
+async fn create_run(
+    State(app): State<App>,
+    Extension(Caller(owner)): Extension<Caller>,
+    Json(request): Json<RunRequest>,
+) -> Reply<(StatusCode, Json<RunView>)> {
+    Ok((StatusCode::CREATED, view(&app, app.runs.submit(request, owner).await?).await?))
+}
+
+#[derive(Debug, Serialize, Deserialize, IntoParams)]
+pub struct Page {
+    /// Default 50, at most 1,000.
+    pub limit: Option<u32>,
+    /// The last run of the page before.
+    pub before: Option<RunId>,
+}
+
+/// Runs, newest first
+#[utoipa::path(get, path = "/runs", params(Page), responses((status = OK, body = Vec<RunView>)))]
+async fn list_runs(State(app): State<App>, Query(page): Query<Page>) -> Reply<Json<Vec<RunView>>> {
+    if let Some(before) = page.before {
+        app.runs.get(before).await?;
+    }
+    let runs = app.pool.store.runs(page.before, page.limit.unwrap_or(50).min(1000)).await?;
+    let mut views = Vec::new();
+    for run in runs {
+        views.push(view(&app, run).await?.0);
+    }
+    Ok(Json(views))
+}
+
+/// One run
+#[utoipa::path(get, path = "/runs/{run}", params(RunPath), responses((status = OK, body = RunView)))]
+async fn show_run(State(app): State<App>, Path(at): Path<RunPath>) -> Reply<Json<RunView>> {
+    view(&app, app.runs.get(at.run).await?).await
+}
+
+/// The tar archive that a run with `upload` waits for
+#[utoipa::path(put, path = "/runs/{run}/upload", params(RunPath), request_body(content_type = "application/x-tar"), responses((status = NO_CONTENT)))]
+async fn upload(State(app): State<App>, Path(at): Path<RunPath>, archive: Body) -> Reply<StatusCode> {
+    app.runs.upload(at.run, reader(archive)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Say that the run's client is alive
+#[utoipa::path(post, path = "/runs/{run}/heartbeat", params(RunPath), responses((status = OK, body = RunView)))]
+async fn heartbeat(State(app): State<App>, Path(at): Path<RunPath>) -> Reply<Json<RunView>> {
+    app.runs.heartbeat(at.run);
+    view(&app, app.runs.get(at.run).await?).await
+}
+
+/// Cancel a run; one that is over keeps its verdict
+#[utoipa::path(post, path = "/runs/{run}/cancel", params(RunPath), responses((status = OK, body = RunView)))]
+async fn cancel(State(app): State<App>, Path(at): Path<RunPath>) -> Reply<Json<RunView>> {
+    view(&app, app.runs.cancel(at.run).await?).await
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, IntoParams)]
+pub struct LogWish {
+    /// Stays open until the run has its verdict.
+    pub follow: Option<bool>,
+    /// Gives frames, as for a process's output, from this offset. Without it: plain text.
+    pub offset: Option<u64>,
+}
+
+/// A run's output
+#[utoipa::path(get, path = "/runs/{run}/log", params(RunPath, LogWish), responses((status = OK, content((String = "text/plain"), ("application/octet-stream")))))]
+async fn run_log(State(app): State<App>, Path(at): Path<RunPath>, Query(wish): Query<LogWish>) -> Reply<Response> {
+    let offset = wish.offset.unwrap_or(0).min(1 << 40);
+    let bytes = app.runs.read_log(app.runs.get(at.run).await?.id, offset, wish.follow == Some(true));
+    if wish.offset.is_some() {
+        return Ok(download(BYTES, Body::from_stream(bytes)));
+    }
+    let text = futures_util::stream::try_unfold(
+        tokio_util::io::StreamReader::new(Box::pin(futures_util::StreamExt::fuse(bytes))),
+        async |mut frames| {
+            if frames.fill_buf().await?.is_empty() {
+                return std::io::Result::Ok(None);
+            }
+            let frame = frame::read(&mut frames).await?;
+            Ok(Some((if frame.kind == Kind::Exit { Default::default() } else { frame.payload }, frames)))
+        },
+    );
+    Ok(download(TEXT, Body::from_stream(text)))
+}
+
+#[derive(Debug, Serialize, Deserialize, IntoParams)]
+pub struct TestFilter {
+    /// Only the tests that failed or errored.
+    pub failed: Option<bool>,
+}
+
+/// A run's tests
+#[utoipa::path(get, path = "/runs/{run}/tests", params(RunPath, TestFilter), responses((status = OK, body = Vec<TestOutcome>)))]
+async fn tests(
+    State(app): State<App>,
+    Path(at): Path<RunPath>,
+    Query(filter): Query<TestFilter>,
+) -> Reply<Json<Vec<TestOutcome>>> {
+    let mut tests = app.runs.tests(at.run).await?;
+    tests.retain(|test| filter.failed != Some(true) || matches!(test.outcome, Outcome::Failed | Outcome::Errored));
+    Ok(Json(tests))
+}
+
+/// The version, image and packages that a run's bench had
+#[utoipa::path(get, path = "/runs/{run}/environment", params(RunPath), responses((status = OK, body = Environment)))]
+async fn environment(State(app): State<App>, Path(at): Path<RunPath>) -> Reply<Json<Environment>> {
+    let run = app.runs.get(at.run).await?;
+    let snapshot = app.pool.lease_by_id(run.lease).await?.slots[run.slot].snapshot;
+    let snapshot = app
+        .pool
+        .store
+        .snapshot(snapshot.ok_or_else(|| Refusal::Conflict(format!("run {} has had no bench", run.id)))?)
+        .await?;
+    let packages = app.pool.store.packages(snapshot.id).await?.unwrap_or_default().lines().map(String::from).collect();
+    let image_digest = app.pool.image_digest(snapshot.id).await?;
+    Ok(Json(Environment {
+        role_version: snapshot.version,
+        lab_commit: snapshot.lab_commit,
+        provider: snapshot.provider,
+        image_digest,
+        packages,
+    }))
+}
+
+/// A run's result files, artifacts and attachments
+#[utoipa::path(get, path = "/runs/{run}/files", params(RunPath), responses((status = OK, body = Vec<RunFile>)))]
+async fn files(State(app): State<App>, Path(at): Path<RunPath>) -> Reply<Json<Vec<RunFile>>> {
+    let id = app.runs.get(at.run).await?.id;
+    Ok(Json(tokio::task::spawn_blocking(move || app.runs.folders.list(id)).await??))
+}
+
+#[derive(Debug, Serialize, Deserialize, IntoParams)]
+pub struct FileWish {
+    /// As the list of files gives it.
+    pub path: String,
+}
+
+/// One of a run's files
+#[utoipa::path(get, path = "/runs/{run}/file", params(RunPath, FileWish), responses((status = OK, content_type = BYTES)))]
+async fn file(State(app): State<App>, Path(at): Path<RunPath>, Query(wish): Query<FileWish>) -> Reply<Response> {
+    download_file(BYTES, &app.runs.folders.file(at.run, &wish.path)?).await
+}
