@@ -10,13 +10,17 @@ pub mod handshake;
 mod identity;
 mod listen;
 pub mod mask;
+mod port;
 mod process;
 pub mod protocol;
 mod serve;
 mod spool;
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::process::ExitCode;
+
+use tokio::io::unix::AsyncFd;
 
 pub use serve::Agent;
 
@@ -40,6 +44,12 @@ pub fn main() -> ExitCode {
 
 fn block_on(main: impl Future<Output = io::Result<()>>) -> io::Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(main)
+}
+
+fn watched(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    rustix::io::ioctl_fionbio(&fd, true)?;
+    // SAFETY: an `OwnedFd` stays open, and the same, until it is dropped.
+    Ok(unsafe { AsyncFd::register(fd) }?)
 }
 
 /// Puts what was tried in front of why it failed.

@@ -1,19 +1,16 @@
 //! The ways in: a virtio-serial port in a VM; a socket, and a relay to it, in a container.
 
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io, thread};
 
-use rustix::event::{PollFd, PollFlags, Timespec, epoll};
 use rustix::fs::{Mode, OFlags};
-use tokio::net::unix::pipe;
 
-use crate::protocol::PORT;
+use crate::port::{self, Port};
 use crate::{Agent, Tried, handshake};
 
 const SOCKET_DIR: &str = "/run/benchyard";
@@ -21,7 +18,7 @@ const SOCKET: &str = "/run/benchyard/agent.sock";
 
 pub async fn on_port() -> io::Result<()> {
     let path = loop {
-        match find_port() {
+        match port::find() {
             Some(path) => break path,
             None => tokio::time::sleep(Duration::from_millis(50)).await,
         }
@@ -31,43 +28,15 @@ pub async fn on_port() -> io::Result<()> {
     let agent = Arc::new(Agent::default());
     loop {
         let watched = port.clone();
-        tokio::task::spawn_blocking(move || await_host(&watched)).await??;
+        tokio::task::spawn_blocking(move || port::await_host(&watched)).await??;
         // Registered anew each time, because tokio remembers a hang-up for good.
-        let from = pipe::Receiver::from_owned_fd_unchecked(port.try_clone()?)?;
-        let mut to = pipe::Sender::from_owned_fd_unchecked(port.try_clone()?)?;
+        let channel = Port(crate::watched(port.try_clone()?)?);
         let session = async {
-            handshake::announce(&mut to).await?;
-            agent.clone().serve(from, to).await
+            handshake::announce(&mut &channel).await?;
+            agent.clone().serve(&channel, &channel).await
         };
         // A connection ends in an error whenever the server leaves in mid-frame. The next one starts clean.
         _ = session.await;
-    }
-}
-
-/// By its name in sysfs, which needs no udev.
-fn find_port() -> Option<PathBuf> {
-    let mut ports = fs::read_dir("/sys/class/virtio-ports").ok()?.flatten();
-    let port = ports.find(|port| fs::read_to_string(port.path().join("name")).is_ok_and(|name| name.trim() == PORT))?;
-    Some(Path::new("/dev").join(port.file_name())).filter(|path| path.exists())
-}
-
-/// A port with no host reads end-of-file at once, so this waits for an edge instead of spinning.
-fn await_host(port: &OwnedFd) -> io::Result<()> {
-    let edges = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-    epoll::add(
-        &edges,
-        port,
-        epoll::EventData::new_u64(0),
-        epoll::EventFlags::IN | epoll::EventFlags::OUT | epoll::EventFlags::ET,
-    )?;
-    loop {
-        let mut state = [PollFd::new(port, PollFlags::IN)];
-        rustix::io::retry_on_intr(|| rustix::event::poll(&mut state, Some(&Timespec::default())))?;
-        if !state[0].revents().contains(PollFlags::HUP) {
-            return Ok(());
-        }
-        let mut events = Vec::with_capacity(1);
-        rustix::io::retry_on_intr(|| epoll::wait(&edges, rustix::buffer::spare_capacity(&mut events), None))?;
     }
 }
 

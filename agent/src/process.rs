@@ -18,7 +18,7 @@ use crate::frame::{CHUNK, Kind};
 use crate::mask::Mask;
 use crate::protocol::{Exit, Io, Spec, Window};
 use crate::spool::Spool;
-use crate::{Tried, accounts};
+use crate::{Tried, accounts, watched};
 
 /// Finished processes stay this many deep, so that starting an id again attaches to it.
 const REMEMBERED: usize = 64;
@@ -216,12 +216,6 @@ impl Process {
 fn resize(terminal: &OwnedFd, size: Window) -> io::Result<()> {
     let size = rustix::termios::Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
     Ok(rustix::termios::tcsetwinsize(terminal, size)?)
-}
-
-fn watched(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
-    rustix::io::ioctl_fionbio(&fd, true)?;
-    // SAFETY: an `OwnedFd` stays open, and the same, until it is dropped.
-    Ok(unsafe { AsyncFd::register(fd) }?)
 }
 
 fn command(spec: &Spec) -> io::Result<Command> {

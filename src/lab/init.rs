@@ -23,6 +23,8 @@ fn create(dir: &Path, files: &[(&str, &[u8])]) -> Result<()> {
 
     let _git = libgit::enter();
     let repository = Repository::init_opts(dir, RepositoryInitOptions::new().initial_head("main")?)?;
+    // Lets admins push to it, although its branch is checked out.
+    repository.config()?.set_str("receive.denyCurrentBranch", "updateInstead")?;
     let mut index = repository.index()?;
     let mut add = |path: &str, bytes: &[u8]| -> Result<()> {
         let file = dir.join(path);

@@ -22,6 +22,8 @@ pub(super) struct Trx {
     /// CppUnit has the same root, and must not read as a run without tests.
     recognised: bool,
     summary: String,
+    /// The folder beside the file that holds the attachments.
+    deployment: String,
     run_error: Option<String>,
 }
 
@@ -43,6 +45,8 @@ enum Field {
 
 struct OpenResult {
     index: usize,
+    /// Its own folder within the deployment.
+    folder: String,
     trace: String,
     output: String,
 }
@@ -77,9 +81,16 @@ impl Format for Trx {
             (_, "Message") => Node::Text(Field::Message),
             (_, "StackTrace") => Node::Text(Field::Trace),
             (_, "StdOut" | "StdErr" | "DebugTrace" | "TextMessages") => Node::Text(Field::Output),
+            (_, "Deployment") => {
+                self.deployment = text::brief(element.get("runDeploymentRoot"));
+                Node::Other
+            }
             (_, "ResultFile") => {
                 if let Some(result) = self.results.last() {
-                    self.report.tests[result.index].attach(element.get("path"));
+                    let path = element.get("path").replace('\\', "/");
+                    let deployed = !self.deployment.is_empty() && !path.is_empty() && !path.starts_with('/');
+                    let path = if deployed { format!("{}/In/{}/{path}", self.deployment, result.folder) } else { path };
+                    self.report.tests[result.index].attach(&path);
                 }
                 Node::Other
             }
@@ -148,7 +159,12 @@ impl Trx {
         let duration = time_span(element.get("duration")).unwrap_or_default();
         self.report.tests.push(Test::new(String::new(), name, outcome(word), duration));
         self.ids.push(text::brief(element.get("testId")));
-        self.results.push(OpenResult { index, trace: String::new(), output: String::new() });
+        self.results.push(OpenResult {
+            folder: text::brief(element.get("relativeResultsDirectory")),
+            index,
+            trace: String::new(),
+            output: String::new(),
+        });
         Ok(Node::Result)
     }
 

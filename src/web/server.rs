@@ -81,7 +81,7 @@ pub async fn serve(settings: Settings) -> Result<()> {
     let runs = Runs::open(pool.clone()).await?;
 
     let address = listener.local_addr()?;
-    info!("listening on http://{address}");
+    info!(installation = %data.store.installation().await?, "listening on http://{address}");
     if !address.ip().is_loopback() {
         warn!("tokens cross the network in the clear unless a proxy in front of this server adds TLS");
     }

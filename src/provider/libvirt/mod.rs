@@ -42,8 +42,6 @@ pub struct Libvirt(Arc<Inner>);
 struct Inner {
     context: Context,
     control: Connection,
-    /// Apart from `control`: libvirt stops reading from a client that has a few slow calls open.
-    channels: Connection,
     storage: Storage,
     gates: Gates,
     host: Mutex<Option<Arc<Host>>>,
@@ -56,7 +54,6 @@ impl Libvirt {
         });
         Libvirt(Arc::new(Inner {
             control: Connection::new(&uri),
-            channels: Connection::new(&uri),
             storage: Storage::new(&context, &uri),
             gates: Gates::new(&context),
             host: Mutex::default(),
@@ -276,7 +273,10 @@ impl Provider for Libvirt {
 
     async fn connect(&self, bench: BenchId) -> Result<Channel> {
         self.call(move |inner| {
-            let channel = channel::open(inner.channels.get()?, &inner.context.machine_name(bench))?;
+            // A connection of its own: libvirt stops reading from a client while any of its streams
+            // is full, so a guest that doesn't read would otherwise stall all the others.
+            let connect = Connection::new(&inner.control.uri).get()?;
+            let channel = channel::open(connect, &inner.context.machine_name(bench))?;
             inner.gates.attend(bench).context("cannot take over the VM's network")?;
             Ok(channel)
         })

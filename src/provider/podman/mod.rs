@@ -157,8 +157,10 @@ impl Provider for Podman {
         run.args(["--cap-drop=NET_RAW", "--cap-drop=NET_ADMIN"]);
         run.arg(if outbound == Outbound::Cut { "--network=none" } else { "--network=slirp4netns:enable_ipv6=false" });
         // Podman's own defaults fail where the hard limits are lower and can't be raised.
-        for (name, resource) in [("nofile", Resource::Nofile), ("nproc", Resource::Nproc)] {
-            run.arg(format!("--ulimit={name}={0}:{0}", getrlimit(resource).maximum.unwrap_or(u64::MAX).min(1 << 20)));
+        // Podman lowers its own limit on processes to the kernel's.
+        let pid_max = std::fs::read_to_string("/proc/sys/kernel/pid_max")?.trim().parse()?;
+        for (name, resource, most) in [("nofile", Resource::Nofile, 1 << 20), ("nproc", Resource::Nproc, pid_max)] {
+            run.arg(format!("--ulimit={name}={0}:{0}", getrlimit(resource).maximum.unwrap_or(most).min(most)));
         }
         if host.limits_cpus {
             run.arg(format!("--cpus={}", machine.size.cpus.min(host.cpus)));

@@ -7,22 +7,21 @@ fn run(body: &str) -> Report {
 
 #[test]
 fn results_join_their_definitions_and_nest() {
-    let report = run(
-        r"<Results><UnitTestResult testId='1' testName='N.C(1,2).Adds' outcome='Failed' duration='1.01:01:01.5'>
+    let report = run(r"<TestSettings><Deployment runDeploymentRoot='run'/></TestSettings>
+          <Results><UnitTestResult relativeResultsDirectory='e1' testId='1' testName='N.C(1,2).Adds' outcome='Failed' duration='1.01:01:01.5'>
             <InnerResults><UnitTestResult testId='2' testName='row' outcome='Passed'/></InnerResults>
             <Output><StdOut>out</StdOut><ErrorInfo><Message>bad</Message><StackTrace>at C</StackTrace></ErrorInfo>
               <TextMessages><Message>logged</Message></TextMessages></Output>
             <ResultFiles><ResultFile path='vm\shot.png'/></ResultFiles>
           </UnitTestResult></Results>
           <TestDefinitions><UnitTest id='1'><TestMethod className='N.C(1,2), Lib, Version=1'/></UnitTest></TestDefinitions>
-          <ResultSummary outcome='Failed'><RunInfos><RunInfo outcome='Error'><Text>Adds [FAIL]</Text></RunInfo></RunInfos></ResultSummary>",
-    );
+          <ResultSummary outcome='Failed'><RunInfos><RunInfo outcome='Error'><Text>Adds [FAIL]</Text></RunInfo></RunInfos></ResultSummary>");
     assert_eq!(names(&report), [("N.C(1,2)", "Adds"), ("", "row")]);
     assert_eq!(outcomes(&report), [Failed, Passed]);
     let test = &report.tests[0];
     assert_eq!(test.duration.as_millis(), 90_061_500);
     assert_eq!((&*test.message, &*test.details), ("bad", "bad\nat C\nout\nlogged"));
-    assert_eq!(test.attachments, [r"vm\shot.png"]);
+    assert_eq!(test.attachments, ["run/In/e1/vm/shot.png"]);
     assert_eq!(report.aborted, None);
 }
 

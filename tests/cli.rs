@@ -1,0 +1,66 @@
+//! The commands that need no server.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+/// The status, stdout and stderr.
+fn benchyard(dir: &Path, line: &str) -> (i32, String, String) {
+    let output = Command::new(env!("CARGO_BIN_EXE_benchyard")).args(line.split(' ')).current_dir(dir).output().unwrap();
+    (
+        output.status.code().unwrap(),
+        String::from_utf8(output.stdout).unwrap(),
+        String::from_utf8(output.stderr).unwrap(),
+    )
+}
+
+#[test]
+fn init_writes_a_committed_lab_that_check_accepts() {
+    let dir = tempfile::tempdir().unwrap();
+    assert_eq!(benchyard(dir.path(), "init yard").0, 0);
+    assert_eq!(
+        benchyard(dir.path(), "check yard"),
+        (0, String::new(), "benchyard: no problems; 4 of 4 roles are valid\n".into())
+    );
+    let git = |line: &str| Command::new("sh").args(["-ec", line]).current_dir(dir.path()).output().unwrap();
+    assert_eq!(git("git -C yard/lab status --porcelain --branch").stdout, b"## main\n");
+    assert!(benchyard(dir.path(), "init yard").2.contains("is there already"));
+
+    // An admin can push to it from a clone.
+    let pushed = git(
+        "git clone yard/lab mine; cd mine; echo 'imgae: debian-12' > roles/base.yaml; git -c user.name=A -c user.email=a@example.com commit -am typo; git push",
+    );
+    assert!(pushed.status.success(), "{pushed:?}");
+    let (status, problems, _) = benchyard(dir.path(), "check yard/lab");
+    assert!(
+        status == 1 && problems.contains("roles/base.yaml:1:1: ") && problems.contains("did you mean `image`?"),
+        "{problems}"
+    );
+}
+
+#[test]
+fn report_exits_by_what_the_files_hold() {
+    let dir = tempfile::tempdir().unwrap();
+    for (name, content) in [
+        ("good", "1..2\nok\nok # SKIP\n"),
+        ("bad", "1..1\nnot ok - sums\n"),
+        ("none", "<testsuites/>"),
+        ("cut", "<testsuite><testcase"),
+        ("bail", "1..2\nok\nBail out!\n"),
+    ] {
+        fs::write(dir.path().join(name), content).unwrap();
+    }
+    for (files, status) in [("good", 0), ("good bad", 1), ("none", 1), ("bail", 1), ("good cut", 125), ("missing", 125)]
+    {
+        assert_eq!(benchyard(dir.path(), &format!("report {files}")).0, status, "{files}");
+    }
+    let counts: serde_json::Value = serde_json::from_str(&benchyard(dir.path(), "report --json good bad").1).unwrap();
+    assert_eq!(counts, serde_json::json!({ "total": 3, "passed": 1, "failed": 1, "errored": 0, "skipped": 1 }));
+}
+
+#[test]
+fn completions_know_the_options() {
+    for shell in ["bash", "zsh", "fish"] {
+        assert!(benchyard(".".as_ref(), &format!("completions {shell}")).1.contains("keep-on-failure"), "{shell}");
+    }
+}

@@ -1,0 +1,60 @@
+//! The API as a program sees it.
+
+use serde_json::{Value, json};
+
+use crate::yard::{Flavour, Yard, tiny};
+
+#[test]
+fn every_route_is_described_and_needs_the_token() {
+    let yard = Yard::start(Flavour::Podman, &[]);
+    assert_eq!(yard.request("GET", "/healthz", "", None).0, 200);
+    let text = yard.request("GET", "/api/v1/openapi.json", "", None).1;
+    let document: Value = serde_json::from_str(&text).unwrap();
+    for name in text.split("\"#/components/schemas/").skip(1).map(|rest| rest.split('"').next().unwrap()) {
+        assert!(document["components"]["schemas"][name].is_object(), "{name} is used and not described");
+    }
+    let paths = document["paths"].as_object().unwrap();
+    assert!(paths.len() > 20);
+    for (path, operations) in paths {
+        let path = path.replace(['{', '}'], "");
+        for method in operations.as_object().unwrap().keys().map(|method| method.to_uppercase()) {
+            for token in ["", "by_wrong"] {
+                assert_eq!(yard.request(&method, &path, token, None).0, 401, "{method} {path}");
+            }
+            let (status, body) = yard.request(&method, &path, &yard.token(), Some("{"));
+            let answer: Value = serde_json::from_str(&body).unwrap();
+            assert!(
+                status == 200 || (400..500).contains(&status) && answer["error"].is_string(),
+                "{method} {path}: {status} {body}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_run_needs_only_curl() {
+    let yard = Yard::start(Flavour::Podman, &[("roles/r.yaml", &tiny(""))]);
+    let call =
+        |method, path: &str, body: Option<&str>| yard.request(method, &format!("/api/v1/{path}"), &yard.token(), body);
+    let (status, run) = call(
+        "POST",
+        "runs",
+        Some(
+            &json!({ "role": "r", "command": ["sh", "-c", "echo '<b>hi'; echo a > a"], "artifacts": ["a"] })
+                .to_string(),
+        ),
+    );
+    assert_eq!(status, 201);
+    let id = serde_json::from_str::<Value>(&run).unwrap()["id"].as_str().unwrap().to_owned();
+    assert_eq!(call("GET", &format!("runs/{id}/log?follow=true"), None), (200, "<b>hi\n".into()));
+    assert_eq!(yard.get(&format!("runs/{id}"))["state"], "passed");
+    assert_eq!(call("GET", &format!("runs/{id}/file?path=a"), None), (200, "a\n".into()));
+    for path in ["../log", "../../../admin.token", "/etc/passwd"] {
+        let (status, body) = call("GET", &format!("runs/{id}/file?path={path}"), None);
+        assert!(status == 422 && body.contains("leaves the run's folder"), "{body}");
+    }
+    let (status, body) = call("POST", "leases", Some(r#"{"roles": ["r"], "tll": "1h"}"#));
+    assert!(status == 422 && body.contains("unknown field `tll`"), "{body}");
+    std::fs::write(yard.path("huge"), vec![b' '; 3 << 20]).unwrap();
+    assert_eq!(call("POST", "runs", Some(&format!("@{}", yard.path("huge").display()))).0, 413);
+}

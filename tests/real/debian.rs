@@ -1,0 +1,120 @@
+//! Whole operating systems: the starter lab, package managers and a stock cloud image.
+
+use std::path::Path;
+
+use crate::recipes::outcomes;
+use crate::support::{fixture, until};
+use crate::yard::{Flavour, Yard};
+
+const WEB: &str = include_str!("../../roles/web.yaml");
+
+on!(the_starter_lab_does_the_main_job: Libvirt, Podman, Rootless);
+fn the_starter_lab_does_the_main_job(flavour: Flavour) {
+    let yard = Yard::start(flavour, &[("roles/web.yaml", WEB)]);
+    let tests = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples/shop-tests");
+    let line = format!("run web --upload {} --results 'reports/*.xml' -- python3 -m pytest", tests.display());
+    // The tests write to the database, so a second pass shows a clean bench.
+    for _ in 0..2 {
+        assert!(yard.by(&line).says("passed (3 tests: 3 passed)").text().contains("3 passed in"));
+    }
+    let environment = yard.get(&format!("runs/{}/environment", yard.get("runs")[0]["id"].as_str().unwrap()));
+    assert!(
+        environment["packages"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|package| package.as_str().unwrap().starts_with("nginx=1."))
+    );
+    yard.by("lease web --name b").exits(0);
+    if yard.sh("b", "test -d /run/systemd/system").status == 0 {
+        assert_eq!(
+            yard.sh("b", "systemctl is-system-running; systemctl is-active nginx shop").text(),
+            "running\nactive\nactive"
+        );
+        yard.sh("b", "curl -s localhost/items; until journalctl -u shop | grep -q 'GET /items'; do sleep 0.1; done")
+            .exits(0);
+    } else {
+        assert_eq!(flavour, Flavour::Rootless);
+    }
+    if flavour.is_vm() {
+        assert_eq!(yard.sh("b", "df -BG --output=size / | tail -1").text(), "10G");
+        // A clone is an ordinary VM: it boots from its own disk, as itself.
+        let (before, boot) = (
+            yard.sh("b", "hostname; cat /etc/machine-id").text(),
+            yard.sh("b", "cat /proc/sys/kernel/random/boot_id").text(),
+        );
+        yard.sh("b", "systemctl reboot");
+        until(
+            "the reboot",
+            || yard.sh("b", "cat /proc/sys/kernel/random/boot_id"),
+            |ran| ran.status == 0 && ran.out.trim() != boot,
+        );
+        assert_eq!(yard.sh("b", "hostname; cat /etc/machine-id").text(), before);
+    } else {
+        yard.push(&[("roles/web.yaml", &WEB.replace("Welcome to the shop", "Sale"))]);
+        assert_eq!(yard.by("run web --require-current -- curl -s localhost").text(), r#"{"greeting": "Sale"}"#);
+    }
+    yard.by("release b").exits(0);
+    yard.warm("web", 1);
+    yard.assert_no_leak(1);
+}
+
+const PACKAGES: &str = r#"
+steps:
+  - package: [hello=2.10-3, dnf, rpm, createrepo-c]
+  - package: [hello=2.10-3, dnf]
+  - run: |
+      for version in 1 2; do
+        printf 'Name: probe\nVersion: %s\nRelease: 1\nSummary: s\nLicense: MIT\nBuildArch: noarch\n%%description\n%%files\n' $version > /tmp/spec
+        rpmbuild --quiet -bb --define '_rpmdir /srv/rpms' /tmp/spec
+      done
+      createrepo_c /srv/rpms
+      mkdir -p /etc/yum.repos.d
+      printf '[local]\nname=local\nbaseurl=file:///srv/rpms\ngpgcheck=0\n' > /etc/yum.repos.d/local.repo
+      rm /usr/bin/apt-get
+  - package: probe=1-1
+  - package: [probe, probe=1-1]
+"#;
+
+#[test]
+fn apt_and_dnf_install_exact_versions_once() {
+    let lab = [
+        ("roles/r.yaml", "image: debian-12\nrecipes: packages"),
+        ("recipes/packages/recipe.yaml", PACKAGES),
+        ("roles/typo.yaml", "image: debian-12\nrecipes: typo"),
+        ("recipes/typo/recipe.yaml", "steps: [package: helo]"),
+    ];
+    let yard = Yard::start(Flavour::Podman, &lab);
+    assert_eq!(yard.by("run r -- sh -c 'hello; rpm -q probe'").text(), "Hello, world!\nprobe-1-1.noarch");
+    let words: Vec<_> = outcomes(&yard, "r").iter().map(|step| step.split(' ').next().unwrap().to_owned()).collect();
+    assert_eq!(words, ["changed", "unchanged", "changed", "changed", "unchanged"]);
+    yard.by("run typo -- true").exits(125).says("Unable to locate package helo");
+    for (role, command) in
+        [("base", "id tester"), ("python", "python3 -m venv /tmp/v"), ("postgres", "psql test -c 'CREATE TABLE t ()'")]
+    {
+        yard.by(&format!("run {role} -- {command}")).exits(0);
+    }
+}
+
+#[test]
+fn a_stock_cloud_image_works_unchanged() {
+    let image = format!("vm: {{ disk: {} }}", fixture("cloud/disk.qcow2"));
+    let lab = [
+        ("images/cloud.yaml", &*image),
+        ("roles/r.yaml", "image: cloud\nrecipes: hello\nboot_timeout: 10m"),
+        ("recipes/hello/recipe.yaml", "steps: [package: hello]"),
+    ];
+    let yard = Yard::start(Flavour::Libvirt, &lab);
+    yard.by("lease r r --name twin --wait 20m").exits(0);
+    assert_eq!(
+        yard.sh("twin-r", "hello; cloud-init status; df -BG --output=size / | tail -1 | tr -d ' '").text(),
+        "Hello, world!\nstatus: done\n10G"
+    );
+    // What the running sshd really presents is each clone's own key.
+    let presented = ["twin-r", "twin-r-2"].map(|bench| {
+        let key = yard.sh(bench, "ssh-keyscan -T 60 -t ed25519 127.0.0.1 2>/dev/null | cut -d' ' -f2-").text();
+        assert_eq!(key, yard.sh(bench, "cat /etc/ssh/ssh_host_ed25519_key.pub").text());
+        key
+    });
+    assert_ne!(presented[0], presented[1]);
+}

@@ -1,0 +1,31 @@
+//! Tests on real VMs and containers, through the command line and the API. They need the
+//! daemons and networks of `scripts/sandbox`, so run them with `scripts/test`.
+
+/// Makes a test of a function for each way of running benches that is named.
+macro_rules! on {
+    ($test:ident: $($flavour:ident),+) => {
+        mod $test {
+            $(
+                #[test]
+                #[expect(non_snake_case)]
+                fn $flavour() {
+                    super::$test(crate::yard::Flavour::$flavour)
+                }
+            )+
+        }
+    };
+}
+
+mod api;
+mod bad_input;
+mod commands;
+mod contract;
+mod crashes;
+mod debian;
+mod isolation;
+mod leases;
+mod recipes;
+mod rollouts;
+mod runs;
+mod support;
+mod yard;

@@ -1,0 +1,362 @@
+//! One server with its lab. Dropping it purges it, and fails the test if anything is left.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::OnceLock;
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::support::{Gate, OUTSIDE, Ran, Running, fixture, run, until};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Flavour {
+    Podman,
+    Rootless,
+    Libvirt,
+    /// `qemu:///session`, as an ordinary user.
+    Session,
+    /// The slower way of cloning.
+    FromDisk,
+    /// Reached as another host would be.
+    Remote,
+}
+
+impl Flavour {
+    pub fn is_vm(self) -> bool {
+        !matches!(self, Flavour::Podman | Flavour::Rootless)
+    }
+
+    pub fn settings(self) -> Value {
+        let mut provider = match self {
+            Flavour::Podman | Flavour::Rootless => return json!({ "kind": "podman" }),
+            Flavour::Libvirt | Flavour::Session => json!({}),
+            Flavour::FromDisk => json!({ "clone_from": "disk" }),
+            Flavour::Remote => {
+                let relay = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/real/remote-shell");
+                json!({ "uri": format!("qemu+ssh://elsewhere/system?command={}", relay.display()) })
+            }
+        };
+        provider["kind"] = "libvirt".into();
+        // The same on every machine, and without the seconds of trying KVM.
+        provider["accelerator"] = "emulation".into();
+        provider
+    }
+
+    /// A program as the user who runs the server.
+    pub fn command(self, program: impl AsRef<std::ffi::OsStr>) -> Command {
+        if !matches!(self, Flavour::Rootless | Flavour::Session) {
+            return Command::new(program);
+        }
+        let mut command = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("scripts/as-user"));
+        command.arg(program).env("STORAGE_DRIVER", "overlay");
+        command
+    }
+
+    pub fn sh(self, script: &str) -> Ran {
+        run(self.command("sh").args(["-ec", script]).current_dir("/tmp"))
+    }
+}
+
+/// A copy that the unprivileged user can run, wherever the checkout is.
+pub fn shared_copy(program: &Path) -> PathBuf {
+    let copy = tempfile::Builder::new()
+        .permissions(fs::Permissions::from_mode(0o755))
+        .tempdir()
+        .unwrap()
+        .keep()
+        .join("benchyard");
+    // By another process: one of ours that forks while the copy is open would make it busy.
+    run(Command::new("cp").arg(program).arg(&copy)).exits(0);
+    copy
+}
+
+pub fn benchyard() -> &'static Path {
+    static COPY: OnceLock<PathBuf> = OnceLock::new();
+    COPY.get_or_init(|| shared_copy(env!("CARGO_BIN_EXE_benchyard").as_ref()))
+}
+
+pub fn tiny_image() -> String {
+    let [disk, kernel, initrd, rootfs] =
+        ["disk.qcow2", "vmlinuz", "initrd", "rootfs.tar"].map(|file| fixture(&format!("tiny/{file}")));
+    format!(
+        "vm: {{ disk: {disk}, kernel: {kernel}, initrd: {initrd}, cmdline: console=ttyS0 quiet root=/dev/vda }}\ncontainer: {{ rootfs: {rootfs} }}\n"
+    )
+}
+
+/// A role on the tiny image.
+pub fn tiny(more: &str) -> String {
+    format!("image: tiny\nsize: {{ memory: 128MiB }}\n{more}\n")
+}
+
+pub struct Yard {
+    pub flavour: Flavour,
+    pub gate: Gate,
+    pub url: String,
+    dir: tempfile::TempDir,
+    server: Option<Running>,
+    /// Starts the name of all that the installation makes.
+    pub prefix: String,
+}
+
+impl Yard {
+    pub fn start(flavour: Flavour, files: &[(&str, &str)]) -> Yard {
+        Yard::with(flavour, json!({}), files)
+    }
+
+    /// `settings` go over the usual ones; those under `here` are the provider's.
+    pub fn with(flavour: Flavour, settings: Value, files: &[(&str, &str)]) -> Yard {
+        let mut yard = Yard::stopped(flavour, settings, files);
+        yard.serve();
+        yard
+    }
+
+    pub fn stopped(flavour: Flavour, mut settings: Value, files: &[(&str, &str)]) -> Yard {
+        let dir = tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o777)).tempdir().unwrap();
+        let yard = Yard { flavour, gate: Gate::new(), url: String::new(), dir, server: None, prefix: String::new() };
+        run(yard.local().args(["init", "."])).exits(0);
+        let mut provider = flavour.settings();
+        provider["capacity"] = json!({ "cpus": 16, "memory": "16GiB" });
+        provider["allow"] = json!([yard.gate.address()]);
+        let own = settings.as_object_mut().unwrap().remove("here").unwrap_or(json!({}));
+        provider.as_object_mut().unwrap().extend(own.as_object().unwrap().clone());
+        let mut all = json!({
+            "listen": "127.0.0.1:0",
+            "lab": { "url": "lab", "poll": "100ms" },
+            "providers": { "here": provider },
+            "images": {
+                "cache": format!("/tmp/images-{}", flavour.sh("id -u").text()),
+                "debian_sources": [format!("deb [trusted=yes] http://{OUTSIDE}/debian {{suite}} main")],
+            },
+        });
+        all.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
+        fs::write(yard.path("benchyard.yaml"), all.to_string()).unwrap();
+        yard.git("rm -q roles/web.yaml");
+        yard.push(&[&[("images/tiny.yaml", tiny_image().as_str())], files].concat());
+        yard
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    /// `benchyard` as the server's user, in its folder.
+    pub fn local(&self) -> Command {
+        let mut command = self.flavour.command(benchyard());
+        command.current_dir(self.dir.path());
+        command
+    }
+
+    pub fn serve(&mut self) {
+        let server = Running::start(
+            self.local().args(["serve", "--json"]).env("SERVER_SECRET", "hunter2-secret").stdin(Stdio::null()),
+        );
+        let said = until(
+            "the server start",
+            || server.said(),
+            |said| said.contains("listening on") || said.contains("benchyard: error"),
+        );
+        let url = said
+            .split_once("listening on ")
+            .unwrap_or_else(|| panic!("{said}"))
+            .1
+            .split('"')
+            .next()
+            .unwrap()
+            .to_owned();
+        // A restarted server must be where its clients expect it.
+        let settings = fs::read_to_string(self.path("benchyard.yaml")).unwrap();
+        fs::write(self.path("benchyard.yaml"), settings.replace("127.0.0.1:0", url.trim_start_matches("http://")))
+            .unwrap();
+        let installation = said.split_once("\"installation\":\"").unwrap().1.split('"').next().unwrap();
+        (self.prefix, self.url, self.server) = (format!("benchyard-{installation}"), url, Some(server));
+    }
+
+    pub fn kill(&mut self) {
+        self.server.as_ref().unwrap().signal(Signal::KILL);
+        self.server.take().unwrap().finish();
+    }
+
+    pub fn stop(&mut self) {
+        self.server.as_ref().unwrap().signal(Signal::TERM);
+        self.server.take().unwrap().finish().exits(0);
+    }
+
+    pub fn server_log(&self) -> String {
+        self.server.as_ref().unwrap().said()
+    }
+
+    pub fn token(&self) -> String {
+        fs::read_to_string(self.path("data/admin.token")).unwrap().trim().into()
+    }
+
+    pub fn git(&self, arguments: &str) -> String {
+        self.flavour
+            .sh(&format!(
+                "cd {}; git -c user.name=Test -c user.email=test@example.com {arguments}",
+                self.path("lab").display()
+            ))
+            .text()
+    }
+
+    /// Commits files, with `GATE` standing for the gate's command, and waits until the server has read them.
+    pub fn push(&self, files: &[(&str, &str)]) {
+        for (name, content) in files {
+            let path = self.path("lab").join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, content.replace("GATE", &self.gate.command())).unwrap();
+        }
+        self.git("add -A");
+        self.git("commit -q --allow-empty -m change");
+        if self.server.is_some() {
+            let head = self.git("rev-parse HEAD");
+            until("the commit on the server", || self.get("lab"), |lab| lab["commit"] == head);
+        }
+    }
+
+    pub fn client(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(benchyard());
+        command
+            .args(arguments)
+            .env("BENCHYARD_URL", &self.url)
+            .env("BENCHYARD_TOKEN", self.token())
+            .current_dir(self.dir.path())
+            .stdin(Stdio::null());
+        command
+    }
+
+    /// The words are split as a shell would.
+    pub fn by(&self, line: &str) -> Ran {
+        self.background(line).finish()
+    }
+
+    pub fn background(&self, line: &str) -> Running {
+        let words = shlex::split(&line.replace("GATE", &self.gate.command())).unwrap();
+        Running::start(&mut self.client(&words.iter().map(String::as_str).collect::<Vec<_>>()))
+    }
+
+    /// A script on a leased bench.
+    pub fn sh(&self, bench: &str, script: &str) -> Ran {
+        run(&mut self.client(&["exec", bench, "--", "sh", "-ec", script]))
+    }
+
+    /// The status and the body.
+    pub fn request(&self, method: &str, path: &str, token: &str, body: Option<&str>) -> (u16, String) {
+        let mut curl = Command::new("curl");
+        curl.args([
+            "-sS",
+            "--path-as-is",
+            "-w",
+            "\n%{http_code}",
+            "-X",
+            method,
+            "-H",
+            &format!("Authorization: Bearer {token}"),
+            &format!("{}{path}", self.url),
+        ]);
+        curl.args(body.iter().flat_map(|body| ["-H", "Content-Type: application/json", "--data-binary", body]));
+        let answer = run(&mut curl).exits(0).out;
+        let (body, status) = answer.rsplit_once('\n').unwrap();
+        (status.parse().unwrap(), body.into())
+    }
+
+    pub fn get(&self, path: &str) -> Value {
+        let (status, body) = self.request("GET", &format!("/api/v1/{path}"), &self.token(), None);
+        assert_eq!(status, 200, "{body}");
+        serde_json::from_str(&body).unwrap()
+    }
+
+    pub fn pool(&self, role: &str) -> Value {
+        self.get("pools").as_array().unwrap().iter().find(|pool| pool["role"] == role).cloned().unwrap_or_default()
+    }
+
+    #[track_caller]
+    pub fn warm(&self, role: &str, count: u32) -> Value {
+        until(
+            &format!("{count} warm of {role}"),
+            || self.pool(role),
+            |pool| pool["warm"] == count && pool["starting"] == 0,
+        )
+    }
+
+    /// The ids of the benches that the server knows.
+    pub fn benches(&self) -> BTreeSet<String> {
+        self.get("benches").as_array().unwrap().iter().map(|bench| bench["id"].as_str().unwrap().into()).collect()
+    }
+
+    pub fn machine_name(&self, bench: &str) -> String {
+        format!("{}-here-{bench}", self.prefix)
+    }
+
+    /// The benches' ids, by the engine's own account.
+    pub fn machines(&self) -> BTreeSet<String> {
+        let names = self
+            .flavour
+            .sh(if self.flavour.is_vm() { "virsh -q list --all --name" } else { "podman ps -a --format '{{.Names}}'" })
+            .text();
+        names.lines().filter_map(|name| Some(name.strip_prefix(&self.machine_name(""))?.into())).collect()
+    }
+
+    /// Disks, memory files, sockets and images, by the host's own account.
+    pub fn parts(&self) -> BTreeSet<String> {
+        let (prefix, providers) = (&self.prefix, self.path("data/providers/here"));
+        let list = match self.flavour.is_vm() {
+            true => format!(
+                "find /var/lib/libvirt/images/{prefix}-here {} ! -type d -printf '%f\\n' 2>/dev/null || true",
+                providers.display()
+            ),
+            false => format!(
+                "podman images --format '{{{{.Repository}}}}:{{{{.Tag}}}}' | sed -n 's|^localhost/{prefix}-here:||p'"
+            ),
+        };
+        self.flavour.sh(&list).text().lines().map(String::from).collect()
+    }
+
+    /// Ends a machine behind the server's back.
+    pub fn kill_machine(&self, bench: &str) {
+        let verb = if self.flavour.is_vm() { "virsh destroy" } else { "podman kill" };
+        self.flavour.sh(&format!("{verb} {}", self.machine_name(bench))).exits(0);
+    }
+
+    /// Waits until the host holds just these many machines, all known, and one snapshot for each role that serves.
+    #[track_caller]
+    pub fn assert_no_leak(&self, machines: usize) {
+        let look = || {
+            let owners = |prefix: &str| {
+                self.parts()
+                    .iter()
+                    .filter(|part| part.starts_with(prefix))
+                    .map(|part| part[..14].to_owned())
+                    .collect::<BTreeSet<_>>()
+            };
+            let serving =
+                self.get("pools").as_array().unwrap().iter().filter(|pool| pool["version"].is_string()).count();
+            (self.machines(), self.benches(), owners("b-"), owners("s-"), serving)
+        };
+        until("no leak", look, |(real, known, disks, snapshots, serving)| {
+            real == known && real.len() == machines && disks.is_subset(known) && snapshots.len() == *serving
+        });
+    }
+}
+
+impl Drop for Yard {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.server.take().inspect(|server| eprintln!("the server's log:\n{}", server.said()));
+            run(self.local().args(["purge", "--force"]));
+        } else if !self.prefix.is_empty() {
+            if self.server.is_some() {
+                assert!(!self.server_log().contains("panicked"), "{}", self.server_log());
+                self.stop();
+            }
+            // What a stopped server had asked for may still appear, so purge until nothing does.
+            let purge = || (run(self.local().args(["purge", "--force"])), self.machines(), self.parts());
+            until("an empty provider", purge, |(ran, machines, parts)| {
+                ran.status == 0 && machines.is_empty() && parts.is_empty()
+            });
+        }
+    }
+}
