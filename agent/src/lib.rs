@@ -25,6 +25,12 @@ use tokio::io::unix::AsyncFd;
 pub use serve::Agent;
 
 pub fn main() -> ExitCode {
+    // Commands inherit these, and a shell that starts us in the background leaves signals ignored.
+    for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU] {
+        // SAFETY: the default disposition runs none of our code.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     let outcome = match std::env::args().nth(1).as_deref() {
         Some("port") => block_on(listen::on_port()),
         Some("socket") => block_on(listen::on_socket()),

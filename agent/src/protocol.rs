@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 /// Raised when an older agent can no longer serve; snapshots that hold one are then rebuilt.
 pub const VERSION: u32 = 1;
 
-/// The name of a VM's virtio-serial port.
-pub const PORT: &str = "org.benchyard.agent";
+/// The name of a VM's virtio-serial port. Short, because libvirt makes a socket's path of it.
+pub const PORT: &str = "benchyard";
 
 /// How much unacknowledged output a process may have before it is made to wait.
 pub const SPOOL_BYTES: usize = 16 << 20;

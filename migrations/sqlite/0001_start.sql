@@ -54,6 +54,7 @@ CREATE TABLE benches (
     created_at BIGINT NOT NULL
 );
 CREATE INDEX benches_by_snapshot ON benches (snapshot, state, created_at);
+CREATE INDEX benches_by_state ON benches (state);
 
 CREATE TABLE leases (
     id              TEXT PRIMARY KEY,

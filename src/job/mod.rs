@@ -113,7 +113,7 @@ impl Runs {
         let runs = self.clone();
         let open = tokio::spawn(async move {
             runs.folders.put_spec(run.id, &spec)?;
-            let opened = runs.pool.store.open_run(&run, new_lease.as_ref(), &runs.pool.current_versions()).await;
+            let opened = runs.pool.store.open_run(&run, new_lease.as_ref(), &runs.pool.terms()).await;
             opened.inspect_err(|_| runs.folders.clear_pending(run.id))?;
             runs.launch(run.clone());
             runs.pool.wake();

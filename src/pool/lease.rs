@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use super::{Pool, Refusal, Waiting};
 use crate::ids::{BenchId, LeaseId, SnapshotId};
 use crate::moment::Moment;
-use crate::store::{Lease, LeaseState, NewLease};
+use crate::store::{Lease, LeaseState, NewLease, Terms};
 use crate::units::Span;
 
 const MAX_SLOTS: usize = 64;
@@ -113,16 +113,16 @@ impl Pool {
         Ok(NewLease { id, name, owner, slots, ttl, wait, require_current })
     }
 
-    /// A role's version at the lab's head, for the store's hand-over.
-    pub fn current_versions(&self) -> impl Fn(&str) -> Option<String> + Sync + use<> {
+    /// For the store's hand-over.
+    pub fn terms(&self) -> impl Fn(&str) -> Terms + Sync + use<> {
         let roles = self.lab.roles();
-        move |role| roles.current_version(role)
+        move |role| roles.terms(role)
     }
 
     pub async fn lease(&self, request: LeaseRequest) -> Result<Lease> {
         self.check_ttl("a time to live", request.ttl)?;
         let new = self.draft_lease(request).await?;
-        self.store.open_lease(&new, &self.current_versions()).await?;
+        self.store.open_lease(&new, &self.terms()).await?;
         self.wake();
         self.lease_by_id(new.id).await
     }

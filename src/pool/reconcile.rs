@@ -207,7 +207,7 @@ impl Pool {
             Action::Grant(id) => {
                 let lease =
                     pass.waiting.iter().find(|lease| lease.id == id).context("planned a lease that doesn't wait")?;
-                self.store.grant(lease, &|role| pass.roles.current_version(role)).await?;
+                self.store.grant(lease, &|role| pass.roles.terms(role)).await?;
                 self.lease_changes.fire(&id);
             }
             Action::Refuse(id, why) => {

@@ -12,7 +12,7 @@ use tracing::{info, warn};
 use super::{Pool, Refusal};
 use crate::lab::{Catalog, Mirror, Problem, Role};
 use crate::settings::Settings;
-use crate::store::{Snapshot, Store};
+use crate::store::{Snapshot, Store, Terms};
 use crate::yaml::did_you_mean;
 
 /// A role as the lab wants it.
@@ -57,10 +57,9 @@ impl Roles {
         variants.get(name).cloned()
     }
 
-    /// The version at the lab's head, unless the role is broken there.
-    pub fn current_version(&self, name: &str) -> Option<String> {
-        let wanted = self.get(name).filter(|wanted| wanted.problems.is_none())?;
-        Some(wanted.valid?.0.version.clone())
+    pub fn terms(&self, name: &str) -> Terms {
+        let Some(Wanted { valid: Some((role, _)), problems }) = self.get(name) else { return Terms::default() };
+        Terms { version: problems.is_none().then(|| role.version.clone()), max: role.pool.max }
     }
 
     pub fn unknown(&self, name: &str) -> Refusal {

@@ -86,7 +86,7 @@ impl Pool {
                 PoolStatus {
                     role: name.clone(),
                     description: role.as_ref().map(|role| role.description.clone()).unwrap_or_default(),
-                    lab_version: roles.current_version(name),
+                    lab_version: roles.terms(name).version,
                     short: self.reasons.lock().pools.get(name).cloned(),
                     error: wanted.and_then(|wanted| wanted.problems).or_else(|| self.sites_for(role.as_ref()?).err()),
                     ..PoolStatus::default()

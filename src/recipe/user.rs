@@ -1,4 +1,4 @@
-//! The `user` step, with the shadow tools or with busybox's.
+//! The `user` step, with the shadow tools or without any.
 
 use anyhow::Result;
 
@@ -12,33 +12,6 @@ pub struct Account {
     pub shell: Option<String>,
     pub groups: Vec<String>,
 }
-
-/// Arguments: new|old NAME HOME SHELL GROUP...
-const SCRIPT: &str = r#"
-state=$1 name=$2 home=$3 shell=$4
-shift 4
-if command -v useradd >/dev/null; then
-    for group; do groupadd --force "$group"; done
-    groups=$(IFS=,; echo "$*")
-    if [ "$state" = new ]; then
-        [ -n "$shell" ] || { shell=/bin/bash; [ -x "$shell" ] || shell=/bin/sh; }
-        exec useradd --create-home --no-log-init ${home:+--home-dir "$home"} --shell "$shell" ${groups:+--groups "$groups"} $OWN_GROUP "$name"
-    fi
-    exec usermod ${home:+--move-home --home "$home"} ${shell:+--shell "$shell"} ${groups:+--append --groups "$groups"} "$name"
-fi
-if [ "$state" = new ]; then
-    adduser -D ${home:+-h "$home"} -s "${shell:-/bin/sh}" ${OWN_GROUP:+-G "$name"} "$name"
-elif [ -n "$home$shell" ]; then
-    entries=$(name=$name home=$home shell=$shell awk -F: -v OFS=: '$1 == ENVIRON["name"] {
-        if (ENVIRON["home"] != "") $6 = ENVIRON["home"]
-        if (ENVIRON["shell"] != "") $7 = ENVIRON["shell"] } 1' /etc/passwd)
-    printf '%s\n' "$entries" >/etc/passwd
-fi
-for group; do
-    grep -q "^$group:" /etc/group || addgroup "$group"
-    addgroup "$name" "$group"
-done
-"#;
 
 fn row<'a>(table: &'a str, name: &str) -> Option<Vec<&'a str>> {
     table.lines().map(|line| line.split(':').collect::<Vec<_>>()).find(|row| row[0] == name)
@@ -66,13 +39,9 @@ impl Account {
         if existing.is_some() && home.is_empty() && login.is_empty() && missing.is_empty() {
             return Ok(Outcome::Unchanged);
         }
-        let mut shell = shell.clone();
-        // A group of the user's name that is there already becomes its own.
-        let has_group = row(&groups, &name).is_some() || missing.contains(&name);
-        shell.spec.env.insert("OWN_GROUP".into(), if has_group { format!("--gid={name}") } else { String::new() });
         let state = if existing.is_some() { "old" } else { "new" };
         let arguments: Vec<_> =
             [state, &name, &home, &login].into_iter().chain(missing.iter().map(String::as_str)).collect();
-        shell.succeed(SCRIPT, &arguments).await.map(|_| Outcome::Changed)
+        shell.succeed(include_str!("user.sh"), &arguments).await.map(|_| Outcome::Changed)
     }
 }

@@ -67,8 +67,15 @@ pub struct NewLease {
 #[error("the name `{0}` is taken; release that lease, or choose another name")]
 pub struct NameTaken(String);
 
-/// A role's version in the lab; `None` while it is broken there.
-pub type CurrentVersion<'a> = &'a (dyn Fn(&str) -> Option<String> + Sync);
+/// What the lab says of a role at the moment of a hand-over.
+#[derive(Default)]
+pub struct Terms {
+    /// `None` while the role is broken there.
+    pub version: Option<String>,
+    pub max: Option<u32>,
+}
+
+pub type TermsOf<'a> = &'a (dyn Fn(&str) -> Terms + Sync);
 
 macro_rules! select_leases {
     ($filter:literal) => {
@@ -94,7 +101,7 @@ fn assemble(rows: Vec<sqlx::any::AnyRow>) -> Result<Vec<Lease>> {
 }
 
 /// Queues the lease, and hands over at once if benches are warm and nobody waits for them.
-pub(super) async fn open(tx: &mut Transaction, new: &NewLease, current: CurrentVersion<'_>) -> Result<()> {
+pub(super) async fn open(tx: &mut Transaction, new: &NewLease, terms: TermsOf<'_>) -> Result<()> {
     let now = Moment::now();
     let inserted = query(
         "INSERT INTO leases (id, name, owner, state, ttl, require_current, deadline, created_at)
@@ -125,7 +132,7 @@ pub(super) async fn open(tx: &mut Transaction, new: &NewLease, current: CurrentV
     }
     if first_in_line {
         let roles: Vec<_> = new.slots.iter().map(|(_, role)| role.as_str()).collect();
-        hand_over(tx, new.id, &roles, new.require_current, current).await?;
+        hand_over(tx, new.id, &roles, new.require_current, terms).await?;
     }
     Ok(())
 }
@@ -136,7 +143,7 @@ async fn hand_over(
     id: LeaseId,
     roles: &[&str],
     require_current: bool,
-    current: CurrentVersion<'_>,
+    terms: TermsOf<'_>,
 ) -> Result<bool> {
     let mut attempt = tx.begin().await?;
     let activate = query("UPDATE leases SET state = 'active', deadline = $2 + ttl WHERE id = $1 AND state = 'waiting'");
@@ -144,7 +151,15 @@ async fn hand_over(
         return Ok(false);
     }
     for (position, role) in (0i64..).zip(roles) {
-        let version = current(role).unwrap_or_default();
+        let Terms { version, max } = terms(role);
+        let version = version.unwrap_or_default();
+        // A rollout's first bench comes on top of `max`, but must not be leased on top of it.
+        if let Some(max) = max {
+            let count = "SELECT COUNT(*) FROM benches b CROSS JOIN snapshots s WHERE b.state = 'leased' AND s.id = b.snapshot AND s.role = $1";
+            if query_scalar::<_, i64>(count).bind(*role).fetch_one(&mut *attempt).await? >= max.into() {
+                return Ok(false);
+            }
+        }
         let claimed: Vec<(BenchId, SnapshotId)> = query_as(
             "UPDATE benches SET state = 'leased' WHERE state = 'warm' AND id = (
                  SELECT b.id FROM snapshots s JOIN benches b ON b.snapshot = s.id
@@ -199,16 +214,16 @@ pub(super) async fn keep(tx: &mut Transaction, id: LeaseId, until: Moment, cap: 
 }
 
 impl Store {
-    pub async fn open_lease(&self, new: &NewLease, current: CurrentVersion<'_>) -> Result<()> {
+    pub async fn open_lease(&self, new: &NewLease, terms: TermsOf<'_>) -> Result<()> {
         let mut tx = self.begin().await?;
-        open(&mut tx, new, current).await?;
+        open(&mut tx, new, terms).await?;
         Ok(tx.commit().await?)
     }
 
-    pub async fn grant(&self, lease: &Lease, current: CurrentVersion<'_>) -> Result<bool> {
+    pub async fn grant(&self, lease: &Lease, terms: TermsOf<'_>) -> Result<bool> {
         let mut tx = self.begin().await?;
         let roles: Vec<_> = lease.slots.iter().map(|slot| slot.role.as_str()).collect();
-        let granted = hand_over(&mut tx, lease.id, &roles, lease.require_current, current).await?;
+        let granted = hand_over(&mut tx, lease.id, &roles, lease.require_current, terms).await?;
         tx.commit().await?;
         Ok(granted)
     }

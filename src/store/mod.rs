@@ -16,7 +16,7 @@ use sqlx::any::AnyPoolOptions;
 use sqlx::{Any, AnyPool, Executor};
 
 pub use benches::{Bench, BenchState};
-pub use leases::{Lease, LeaseState, NameTaken, NewLease, Slot};
+pub use leases::{Lease, LeaseState, NameTaken, NewLease, Slot, Terms};
 pub use runs::{LeaseFate, Run, RunState};
 pub use snapshots::{Snapshot, SnapshotState};
 pub use test_results::StoredTest;

@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use sqlx::{query, query_as};
 
-use super::leases::{self, CurrentVersion};
+use super::leases::{self, TermsOf};
 use super::{NewLease, Store, StoredTest, test_results};
 use crate::ids::{LeaseId, RunId};
 use crate::moment::Moment;
@@ -57,10 +57,10 @@ pub enum LeaseFate {
 
 impl Store {
     /// Queues a run, with a lease of its own if `lease` is given.
-    pub async fn open_run(&self, run: &Run, lease: Option<&NewLease>, current: CurrentVersion<'_>) -> Result<()> {
+    pub async fn open_run(&self, run: &Run, lease: Option<&NewLease>, terms: TermsOf<'_>) -> Result<()> {
         let mut tx = self.begin().await?;
         if let Some(lease) = lease {
-            leases::open(&mut tx, lease, current).await?;
+            leases::open(&mut tx, lease, terms).await?;
         }
         query("INSERT INTO runs (id, lease, slot, state, request, created_at) VALUES ($1, $2, $3, 'queued', $4, $5)")
             .bind(run.id)

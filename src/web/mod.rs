@@ -41,7 +41,7 @@ type Reply<T> = Result<T, Error>;
 #[derive(utoipa::OpenApi)]
 #[openapi(
     info(title = "Benchyard", description = "Clean, configured machines for CI jobs and testers."),
-    components(schemas(Failure))
+    components(schemas(Failure, crate::ids::ProcessId))
 )]
 struct Document;
 

@@ -36,7 +36,7 @@ fn each_fault_is_named_and_the_rest_keeps_working(flavour: Flavour) {
         ("goood", "no role `goood`; did you mean `good`?"),
         ("no-image", "did you mean `tiny`?"),
         ("no-file", "/no/such/file on the server: No such file"),
-        ("no-url", "404 Not Found"),
+        ("no-url", "client error (404"),
         ("tampered", "but the lab says aaaa"),
         ("no-suite", "building the Debian bookwyrm image failed"),
         ("hangs", "recipes/hang/recipe.yaml:2:5 failed: it did not end within 1s\n  | waiting for a lock"),

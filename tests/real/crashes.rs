@@ -60,14 +60,20 @@ fn promise_7_leases_and_commands_outlive_a_kill(flavour: Flavour) {
 on!(kills_in_the_middle_of_much_output_lose_no_byte: Podman, Libvirt);
 fn kills_in_the_middle_of_much_output_lose_no_byte(flavour: Flavour) {
     let mut yard = Yard::start(flavour, &[("roles/r.yaml", &tiny(""))]);
-    let script = "seq 150000 > /piece; for i in $(seq 80); do cat /piece; done";
+    // It can't end before the gate, so every kill hits a running command.
+    let script = &format!("seq 150000 > /piece; for i in $(seq 80); do cat /piece; done; {}", yard.gate.command());
     let mut client = yard.client(&["run", "r", "--", "sh", "-c", script]);
-    let mut client = client.stdout(std::fs::File::create(yard.path("out")).unwrap()).spawn().unwrap();
+    let mut client = client
+        .stdout(std::fs::File::create(yard.path("out")).unwrap())
+        .stderr(std::process::Stdio::null())
+        .spawn()
+        .unwrap();
     for megabytes in [1, 20, 45] {
         until("more output", || yard.path("out").metadata().unwrap().len(), |&size| size > megabytes << 20);
         yard.kill();
         yard.serve();
     }
+    yard.gate.hold().pass();
     assert!(client.wait().unwrap().success());
     let piece: String = (1..=150_000).map(|number| format!("{number}\n")).collect();
     assert!(std::fs::read_to_string(yard.path("out")).unwrap() == piece.repeat(80));

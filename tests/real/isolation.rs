@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 use std::io::Write;
 use std::net::TcpListener;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::json;
 
-use crate::support::{HOST, LINK_LOCAL, OUTSIDE, run};
+use crate::support::{HOST, LINK_LOCAL, OUTSIDE, run, until};
 use crate::yard::{Flavour, Yard, tiny};
 
 on!(promise_1_racing_clients_never_share_a_bench: Podman, Libvirt);
@@ -16,18 +15,14 @@ fn promise_1_racing_clients_never_share_a_bench(flavour: Flavour) {
     yard.warm("r", 8);
     // Each leaves a file and a process behind, and fails if it finds another's.
     let script = "run r -- sh -ec 'mkdir /mine; ! pidof sleep; sleep 600 >/dev/null 2>&1 & hostname'";
-    let done = AtomicBool::new(false);
-    let (names, most) = std::thread::scope(|scope| {
-        let count = scope.spawn(|| {
-            std::iter::repeat_with(|| yard.machines().len()).take_while(|_| !done.load(Ordering::Relaxed)).max()
-        });
-        let clients: Vec<_> = (0..64).map(|_| yard.background(script)).collect();
-        let ran: Vec<_> = clients.into_iter().map(|client| client.finish()).collect();
-        done.store(true, Ordering::Relaxed);
-        (ran.into_iter().map(|ran| ran.text()).collect::<BTreeSet<_>>(), count.join().unwrap())
-    });
-    assert_eq!(names.len(), 64);
-    assert!(most.is_some_and(|most| most <= 8), "{most:?} machines at once");
+    let mut clients: Vec<_> = (0..64).map(|_| yard.background(script)).collect();
+    let within_max = || {
+        let machines = yard.machines();
+        assert!(machines.len() <= 8, "{machines:?} at once");
+        clients.iter_mut().map(|client| client.child.try_wait().unwrap()).filter(Option::is_none).count()
+    };
+    until("all clients served", within_max, |&left| left == 0);
+    assert_eq!(clients.into_iter().map(|client| client.finish().text()).collect::<BTreeSet<_>>().len(), 64);
     yard.warm("r", 8);
     yard.assert_no_leak(8);
 }

@@ -127,7 +127,7 @@ fn promise_8_the_sweep_takes_only_our_leaks(flavour: Flavour) {
     let neighbour = start(flavour);
     neighbour.assert_no_leak(2);
     let theirs = (neighbour.machines(), neighbour.parts());
-    let yard = Yard::with(flavour, json!({ "check_every": "500ms" }), &[("roles/r.yaml", &tiny("pool: { warm: 1 }"))]);
+    let mut yard = Yard::start(flavour, &[("roles/r.yaml", &tiny("pool: { warm: 1 }"))]);
     yard.warm("r", 1);
     let (leak, lookalike) = (yard.machine_name("b-000000000001"), yard.machine_name("b-by-hand"));
     let plant = match flavour.is_vm() {
@@ -145,7 +145,9 @@ fn promise_8_the_sweep_takes_only_our_leaks(flavour: Flavour) {
             yard.parts().first().unwrap()
         ),
     };
+    yard.stop();
     flavour.sh(&plant).exits(0);
+    yard.serve();
     let planted = |name: &String| name.contains("-00000000000");
     until(
         "the leaks gone",

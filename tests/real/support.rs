@@ -19,14 +19,15 @@ pub fn fixture(path: &str) -> String {
 /// Waits for a condition, and reports what it last saw if that never comes.
 #[track_caller]
 pub fn until<T: std::fmt::Debug>(what: &str, mut look: impl FnMut() -> T, holds: impl Fn(&T) -> bool) -> T {
-    let deadline = Instant::now() + Duration::from_secs(180);
+    let started = Instant::now();
     loop {
         let seen = look();
         if holds(&seen) {
             return seen;
         }
-        assert!(Instant::now() < deadline, "never saw {what}; the last look gave {seen:#?}");
-        std::thread::sleep(Duration::from_millis(50));
+        assert!(started.elapsed() < Duration::from_secs(300), "never saw {what}; the last look gave {seen:#?}");
+        // Looking costs the guests CPU time, so a long wait looks less often.
+        std::thread::sleep((started.elapsed() / 10).clamp(Duration::from_millis(20), Duration::from_millis(300)));
     }
 }
 

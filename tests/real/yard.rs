@@ -115,7 +115,8 @@ impl Yard {
     }
 
     pub fn stopped(flavour: Flavour, mut settings: Value, files: &[(&str, &str)]) -> Yard {
-        let dir = tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o777)).tempdir().unwrap();
+        let dir = tempfile::tempdir().unwrap();
+        fs::set_permissions(&dir, fs::Permissions::from_mode(0o777)).unwrap();
         let yard = Yard { flavour, gate: Gate::new(), url: String::new(), dir, server: None, prefix: String::new() };
         run(yard.local().args(["init", "."])).exits(0);
         let mut provider = flavour.settings();

@@ -111,12 +111,20 @@ struct Stock<'a> {
     /// All that count against `max`.
     count: u32,
     leased: u32,
+    /// Slots of those who wait that this plan has looked at.
+    promised: u32,
     builder: Option<BenchId>,
     /// Sites for which this plan already builds.
     building: Vec<&'a str>,
     /// Snapshots from which a bench is being made.
     cloning: Vec<SnapshotId>,
     queue: usize,
+}
+
+impl Stock<'_> {
+    fn at_max(&self, role: &str, build: &Build) -> String {
+        format!("role {role} is at its `max` of {}, with {} leased", build.pool.max.unwrap_or_default(), self.leased)
+    }
 }
 
 struct Planner<'a> {

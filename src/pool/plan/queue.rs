@@ -67,7 +67,13 @@ impl<'a> Planner<'a> {
             let want = self.world.roles.get(role).ok_or_else(|| format!("role {role} is no longer in the lab"))?;
             let build = want.build.as_ref().filter(|_| need == Need::Lease || want.problems.is_none());
             let build = build.ok_or_else(|| want.problems.clone().unwrap_or_default())?;
-            let spare = &mut self.stock(role).spare;
+            let stock = self.stock(role);
+            stock.promised += 1;
+            if build.pool.max.is_some_and(|max| stock.leased + stock.promised > max) {
+                delays.push((stock.at_max(role, build), None));
+                continue;
+            }
+            let spare = &mut stock.spare;
             match spare
                 .iter()
                 .position(|(_, snapshot)| need == Need::Lease || snapshot.version == build.version)

@@ -134,7 +134,7 @@ impl<'a> Planner<'a> {
 
     pub(super) fn supply(&mut self, role: &'a str, build: &'a Build, need: Need) -> Supply {
         let stock = self.stock(role);
-        let (count, leased) = (stock.count, stock.leased);
+        let count = stock.count;
         // Where it serves now comes first, even if the lab has moved it.
         let mut sites: Vec<_> = stock
             .snapshots
@@ -173,8 +173,8 @@ impl<'a> Planner<'a> {
             let hope = |obstacle: &Supply| (matches!(obstacle, Supply::Fails(_)), matches!(obstacle, Supply::Waits(_)));
             return obstacles.into_iter().min_by_key(hope).unwrap_or(Supply::Building);
         };
-        if let (Source::Clone(_), Some(max)) = (source, build.pool.max.filter(|&max| count >= max)) {
-            return Supply::Waits(format!("role {role} is at its `max` of {max}, with {leased} leased"));
+        if matches!(source, Source::Clone(_)) && build.pool.max.is_some_and(|max| count >= max) {
+            return Supply::Waits(self.stock(role).at_max(role, build));
         }
         let (site, size) = place(&source);
         match (self.make_room(site, size, need != Need::Warm), source) {

@@ -167,6 +167,9 @@ impl Definition<'_> {
             ("-netdev", format!("user,id={NETDEV},ipv6=off,restrict={restrict}")),
             ("-device", format!("virtio-net-pci,netdev={NETDEV},addr=0x10,romfile=")),
         ];
+        if self.outbound == Outbound::Fenced {
+            options.extend(super::gate::barred());
+        }
         if let Ram::In(volume) | Ram::CopyOf(volume) = &self.ram {
             let path = self.folder.join(volume).to_string_lossy().replace(',', ",,");
             let share = if matches!(self.ram, Ram::In(_)) { "on" } else { "off" };

@@ -36,6 +36,21 @@ pub struct Gates {
     attended: Mutex<HashMap<BenchId, AbortOnDropHandle<std::io::Result<()>>>>,
 }
 
+fn redirector(id: &str, mut properties: serde_json::Value) -> serde_json::Value {
+    for (key, value) in [("qom-type", "filter-redirector"), ("id", id), ("netdev", NETDEV), ("queue", "rx")] {
+        properties[key] = value.into();
+    }
+    properties
+}
+
+/// QEMU's options for a VM that starts barred, so that no frame leaves before its gate stands.
+pub fn barred() -> [(&'static str, String); 2] {
+    [
+        ("-chardev", "null,id=nowhere".into()),
+        ("-object", format!("filter-redirector,id=bar,netdev={NETDEV},queue=rx,outdev=nowhere")),
+    ]
+}
+
 impl Gates {
     pub fn new(context: &Context) -> Gates {
         Gates {
@@ -69,9 +84,7 @@ impl Gates {
                 json!({ "id": format!("gate-{side}"), "backend": { "type": "socket", "data": socket } }),
             )?;
         }
-        let filter = json!({ "qom-type": "filter-redirector", "id": "gate", "netdev": NETDEV, "queue": "rx", "outdev": "gate-out", "indev": "gate-in" });
-        monitor::execute(paused, "object-add", filter)?;
-        self.attend(bench)
+        self.open(bench, paused)
     }
 
     /// Whether QEMU took our connections; a confined one may not be allowed to.
@@ -88,21 +101,42 @@ impl Gates {
         Ok(())
     }
 
-    /// Starts passing a VM's frames, if it has a gate and nobody attends it.
-    pub fn attend(&self, bench: BenchId) -> Result<()> {
-        let mut attended = self.attended.lock();
-        if attended.get(&bench).is_some_and(|task| !task.is_finished())
-            || !self.folder.join(format!("{bench}.in")).exists()
-        {
-            return Ok(());
+    pub fn needs_attendant(&self, bench: BenchId) -> bool {
+        self.attended.lock().get(&bench).is_none_or(|task| task.is_finished())
+            && self.folder.join(format!("{bench}.in")).exists()
+    }
+
+    /// Takes over a gate whose attendant has left. QEMU's filter never reads from a second one, so
+    /// it is replaced, behind a bar that drops everything.
+    pub fn take_over(&self, bench: BenchId, domain: &Domain) -> Result<()> {
+        let objects = monitor::execute(domain, "qom-list", json!({ "path": "/objects" }))?;
+        let has =
+            |id: &str| objects.as_array().is_some_and(|objects| objects.iter().any(|object| object["name"] == id));
+        if !has("bar") {
+            monitor::execute(domain, "object-add", redirector("bar", json!({ "outdev": "nowhere" })))?;
         }
+        if has("gate") {
+            monitor::execute(domain, "object-del", json!({ "id": "gate" }))?;
+        }
+        self.open(bench, domain)
+    }
+
+    /// Puts the filter in, starts passing frames, and lifts the bar.
+    fn open(&self, bench: BenchId, domain: &Domain) -> Result<()> {
+        monitor::execute(
+            domain,
+            "object-add",
+            redirector("gate", json!({ "outdev": "gate-out", "indev": "gate-in" })),
+        )?;
         self.renew_policy()?;
         let [from, to] = SIDES.map(|side| {
             let socket = self.at(bench, side, UnixStream::connect)?;
             socket.set_nonblocking(true)?;
             tokio::net::UnixStream::from_std(socket)
         });
-        attended.insert(bench, AbortOnDropHandle::new(tokio::spawn(filter(from?, to?, self.policy.clone()))));
+        let attendant = AbortOnDropHandle::new(tokio::spawn(filter(from?, to?, self.policy.clone())));
+        monitor::execute(domain, "object-del", json!({ "id": "bar" }))?;
+        self.attended.lock().insert(bench, attendant);
         Ok(())
     }
 

@@ -137,7 +137,7 @@ impl Inner {
             // A snapshot of memory is flushed from outside.
             durable: machine.becomes.is_some() && host.freezes == Holds::Files,
         };
-        // Paused, so that no instruction runs before the fence stands.
+        // Paused, for a clone to load its state first.
         let domain = self.control.get()?.create_domain_xml(&definition.xml(), sys::VIR_DOMAIN_START_PAUSED);
         let domain = domain.map_err(connection::plainly).context("cannot start the VM")?;
         if outbound == Outbound::Fenced {
@@ -277,7 +277,10 @@ impl Provider for Libvirt {
             // is full, so a guest that doesn't read would otherwise stall all the others.
             let connect = Connection::new(&inner.control.uri).get()?;
             let channel = channel::open(connect, &inner.context.machine_name(bench))?;
-            inner.gates.attend(bench).context("cannot take over the VM's network")?;
+            if inner.gates.needs_attendant(bench) {
+                let domain = inner.domain(bench)?.context("the VM has stopped")?;
+                inner.gates.take_over(bench, &domain).context("cannot take over the VM's network")?;
+            }
             Ok(channel)
         })
         .await
