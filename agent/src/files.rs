@@ -107,14 +107,8 @@ pub fn list(root: &Path, globs: &[String]) -> io::Result<Vec<Entry>> {
             let (Ok(real), Ok(file)) = (found.path().canonicalize(), fs::metadata(found.path())) else { continue };
             let leads_out = !real.starts_with(&root);
             if file.is_file() || leads_out {
-                let stamp = [
-                    file.ino() as i64,
-                    file.size() as i64,
-                    file.mtime(),
-                    file.mtime_nsec(),
-                    file.ctime(),
-                    file.ctime_nsec(),
-                ];
+                // Not ctime: a chmod doesn't make yesterday's results today's.
+                let stamp = [file.ino() as i64, file.size() as i64, file.mtime(), file.mtime_nsec()];
                 let entry = || Entry {
                     path: path.to_string_lossy().into(),
                     globs: Vec::new(),
@@ -164,6 +158,11 @@ pub fn unpack(mut archive: impl Read, path: &Path, single: Option<&str>) -> io::
     unpack().map_err(with_cause).tried(|| format!("unpack into {}", path.display()))
 }
 
+/// Whether `path`, below `folder`, is a link or lies behind one.
+pub fn passes_link(folder: &Path, path: &Path) -> bool {
+    path.ancestors().filter(|part| part.file_name().is_some()).any(|part| folder.join(part).is_symlink())
+}
+
 fn unpack_into(archive: &mut impl Read, folder: &Path, single: Option<&str>) -> io::Result<()> {
     fs::create_dir_all(folder)?;
     let mut entries = tar::Archive::new(&mut *archive);
@@ -180,13 +179,20 @@ fn unpack_into(archive: &mut impl Read, folder: &Path, single: Option<&str>) -> 
                 entry.path()?.display()
             )));
         }
+        if single.is_some() && entry.path()?.parent().is_some_and(|above| passes_link(folder, above)) {
+            return Err(io::Error::other(format!("{} would be written through a link", entry.path()?.display())));
+        }
         match entry.header().entry_type().is_dir() {
             true => folders.push(entry),
             false => _ = entry.unpack_in(folder)?,
         }
     }
     // Last, and from the inside out, because a folder may be read-only.
-    folders.iter_mut().rev().try_for_each(|entry| entry.unpack_in(folder).map(drop))?;
+    for entry in folders.iter_mut().rev() {
+        if single.is_none() || !passes_link(folder, &entry.path()?) {
+            entry.unpack_in(folder)?;
+        }
+    }
     drop(folders);
     // A sender that failed says so only after the archive's end.
     io::copy(archive, &mut io::sink()).map(drop)
@@ -210,4 +216,28 @@ pub fn pack(path: &Path, to: &mut dyn Write) -> io::Result<()> {
         archive.finish()
     };
     pack().tried(|| format!("read {}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_archive_of_one_name_can_write_no_other() {
+        for entries in [&[(".profile", None)][..], &[("report", Some(".")), ("report/.profile", None)]] {
+            let mut archive = tar::Builder::new(Vec::new());
+            for (path, link) in entries {
+                let mut header = tar::Header::new_gnu();
+                header.set_size(0);
+                header.set_entry_type(if link.is_some() { tar::EntryType::Symlink } else { tar::EntryType::Regular });
+                if let Some(to) = link {
+                    header.set_link_name(to).unwrap();
+                }
+                archive.append_data(&mut header, path, io::empty()).unwrap();
+            }
+            let dir = tempfile::tempdir().unwrap();
+            assert!(unpack(&archive.into_inner().unwrap()[..], dir.path(), Some("report")).is_err());
+            assert!(!dir.path().join(".profile").exists());
+        }
+    }
 }

@@ -15,6 +15,7 @@ use crate::{Agent, Tried, handshake};
 
 const SOCKET_DIR: &str = "/run/benchyard";
 const SOCKET: &str = "/run/benchyard/agent.sock";
+const CONNECTED: &str = "/run/benchyard/connected";
 
 pub async fn on_port() -> io::Result<()> {
     let path = loop {
@@ -62,6 +63,9 @@ pub fn relay() -> io::Result<()> {
             connected => break connected.tried(|| "reach the agent".into())?,
         }
     };
+    if !Path::new(CONNECTED).exists() {
+        fs::write(CONNECTED, "")?;
+    }
     let sending = socket.try_clone()?;
     thread::spawn(move || {
         // However the copy ends, the other direction must end with it.
@@ -92,6 +96,10 @@ pub fn init(may_run_systemd: bool) -> io::Result<()> {
         // The agent's first facts must already show systemd.
         fs::create_dir_all("/run/systemd/system")?;
         start_agent()?;
+        // The server connects once it has fenced the network; no service may start before that.
+        while !Path::new(CONNECTED).exists() {
+            thread::sleep(Duration::from_millis(10));
+        }
         return Err(Command::new(systemd).exec());
     }
     let mut agent = start_agent()?;

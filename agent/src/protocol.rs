@@ -14,7 +14,7 @@ pub const PORT: &str = "benchyard";
 /// How much unacknowledged output a process may have before it is made to wait.
 pub const SPOOL_BYTES: usize = 16 << 20;
 
-pub const MAX_STREAMS: usize = 256;
+pub const MAX_STREAMS: usize = 512;
 
 pub fn mux_config() -> yamux::Config {
     let mut config = yamux::Config::default();

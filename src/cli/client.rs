@@ -186,8 +186,9 @@ impl Client {
         follow: bool,
         mut each: impl AsyncFnMut(Frame) -> Result<()>,
     ) -> Result<()> {
-        let mut offset = 0;
+        let (mut offset, mut fruitless) = (0, 0);
         loop {
+            let attached = Instant::now();
             let response = self
                 .insist(|| {
                     Ok(self.request(Method::GET, path).query(&[("offset", offset)]).query(&[("follow", follow)]))
@@ -199,9 +200,12 @@ impl Client {
                     return Ok(());
                 }
                 let Ok(frame) = frame::read(&mut stream).await else { break };
-                offset += frame.encoded_len();
+                (offset, fruitless) = (offset + frame.encoded_len(), 0);
                 each(frame).await?;
             }
+            // A proxy may well cut a quiet stream now and then, but not at once.
+            fruitless = if attached.elapsed() < Duration::from_secs(1) { fruitless + 1 } else { 0 };
+            ensure!(fruitless < 50, "the output keeps breaking off at byte {offset}; see the server's log");
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     }

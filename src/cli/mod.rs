@@ -78,9 +78,8 @@ enum Command {
     /// Fetch a run's result files and artifacts
     Download {
         run: RunId,
-        /// The folder to put them in
-        #[arg(default_value = ".")]
-        dir: std::path::PathBuf,
+        /// The folder to put them in [default: the run's id]
+        dir: Option<std::path::PathBuf>,
     },
     /// Cancel a run
     Cancel { run: RunId },
@@ -145,7 +144,7 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Benches => look::benches(&client()?, json).await,
         Command::Runs(runs) => runs.execute(&client()?, json).await,
         Command::Logs(logs) => logs.execute(&client()?).await,
-        Command::Download { run, dir } => run::download(&client()?, run, &dir).await,
+        Command::Download { run, dir } => run::download(&client()?, run, &dir.unwrap_or(run.to_string().into())).await,
         Command::Cancel { run } => look::cancel(&client()?, run, json).await,
         Command::Rebuild { role } => look::rebuild(&client()?, &role).await,
         Command::Completions { shell } => {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use benchyard_agent::files::passes_link;
 use benchyard_agent::frame::Kind;
 use futures_util::TryStreamExt;
 use parking_lot::Mutex;
@@ -201,8 +202,13 @@ pub async fn download(client: &Client, run: RunId, dir: &Path) -> Result<()> {
     let id = run.to_string();
     let files: Vec<RunFile> = client.get(&["runs", &id, "files"]).await?;
     let fetch = async |file: &RunFile| {
-        let target =
-            dir.join(inside(&file.path).with_context(|| format!("`{}` would leave {}", file.path, dir.display()))?);
+        // The names are a bench's, so they may neither follow a link here nor reach git's hooks.
+        let safe =
+            |path: &PathBuf| !passes_link(dir, path) && !path.iter().any(|part| part.eq_ignore_ascii_case(".git"));
+        let Some(target) = inside(&file.path).filter(safe).map(|path| dir.join(path)) else {
+            say(format_args!("{} was not downloaded: it would go into .git or through a link", file.path));
+            return Ok(());
+        };
         let response = client
             .insist(|| Ok(client.request(Method::GET, &["runs", &id, "file"]).query(&[("path", &file.path)])))
             .await?;

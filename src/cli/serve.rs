@@ -1,5 +1,6 @@
 //! The commands that read the server's settings.
 
+use std::collections::BTreeSet;
 use std::io::IsTerminal;
 use std::path::PathBuf;
 
@@ -7,9 +8,10 @@ use anyhow::{Context, Result, ensure};
 use tracing_subscriber::EnvFilter;
 
 use super::screen::say;
+use crate::moment::Moment;
 use crate::provider::{self, Images};
 use crate::settings::Settings;
-use crate::store::LeaseState;
+use crate::store::Slot;
 use crate::web::server::{self, Data};
 
 #[derive(clap::Args)]
@@ -48,6 +50,9 @@ impl Serve {
 pub struct Purge {
     #[command(flatten)]
     config: Config,
+    /// Only this one; if it is no longer in the settings, its machines are just forgotten
+    #[arg(long)]
+    provider: Option<String>,
     /// Also end leases that are still active
     #[arg(long)]
     force: bool,
@@ -57,27 +62,41 @@ impl Purge {
     pub async fn execute(self) -> Result<()> {
         let settings = self.config.load()?;
         let Data { store, .. } = &Data::open(&settings.data).await?;
-        let now = crate::moment::Moment::now();
+        let (snapshots, _) = store.machines().await?;
+        let mut names: BTreeSet<_> =
+            settings.providers.keys().chain(snapshots.iter().map(|snapshot| &snapshot.provider)).collect();
+        names.retain(|name| self.provider.as_ref().is_none_or(|only| only == *name));
+        ensure!(!names.is_empty(), "there is no provider {}", self.provider.unwrap_or_default());
+        let there = |slot: &Slot| {
+            snapshots.iter().any(|snapshot| Some(snapshot.id) == slot.snapshot && names.contains(&snapshot.provider))
+        };
         let active = store
             .live_leases()
             .await?
             .iter()
-            .filter(|lease| lease.state == LeaseState::Active && lease.deadline > now)
+            .filter(|lease| lease.deadline > Moment::now() && lease.slots.iter().any(there))
             .count();
         ensure!(
             active == 0 || self.force,
             "{active} leases are active, and their benches would be lost; --force goes ahead"
         );
         // Records first: whatever is then left, by a failure here, the next server sweeps.
-        store.forget_machines().await?;
-        for (name, provider) in provider::open_all(
+        for name in &names {
+            store.forget_provider(name).await?;
+        }
+        let providers = provider::open_all(
             &settings,
             store.installation().await?,
             &settings.data.join("providers"),
             &Images::new(&settings),
-        ) {
+        );
+        for name in names {
+            let Some((_, provider)) = providers.iter().find(|(known, _)| known == name) else {
+                say(format_args!("forgot provider {name}; any machines that it still has are yours to remove"));
+                continue;
+            };
             let machines =
-                provider::purge(&*provider).await.with_context(|| format!("cannot purge provider {name}"))?;
+                provider::purge(&**provider).await.with_context(|| format!("cannot purge provider {name}"))?;
             say(format_args!("removed all snapshots and machines ({machines}) from provider {name}"));
         }
         Ok(())

@@ -1,21 +1,24 @@
 //! The server's end of the agent protocol. A guest is untrusted: all that it sends is bounded.
 
 mod process;
+mod stream;
 
 use std::io;
+use std::sync::Arc;
 use std::task::Poll;
 
-use benchyard_agent::protocol::{Access, Entry, Facts, Identity, Reply, Request, mux_config};
+use benchyard_agent::protocol::{Access, Entry, Facts, Identity, MAX_STREAMS, Reply, Request, mux_config};
 use benchyard_agent::{frame, handshake};
 use bytes::Bytes;
 use futures_util::TryStreamExt;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite, BufReader, BufWriter};
-use tokio::sync::{mpsc, oneshot};
-use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
+use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio_util::compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
 use tokio_util::sync::CancellationToken;
 
 pub use process::{Attachment, Event};
+pub use stream::Stream;
 
 /// The agent itself, a static program.
 pub static AGENT: &[u8] = include_bytes!(env!("BENCHYARD_AGENT"));
@@ -25,8 +28,6 @@ pub struct Channel {
     pub from: Box<dyn AsyncRead + Send + Unpin>,
     pub to: Box<dyn AsyncWrite + Send + Unpin>,
 }
-
-pub type Stream = Compat<yamux::Stream>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -40,11 +41,15 @@ pub enum Error {
     Garbled(String),
 }
 
+fn brief(text: &str) -> String {
+    crate::progress::plain(&text.chars().take(2000).collect::<String>())
+}
+
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Error {
         match error.kind() {
-            io::ErrorKind::InvalidData => Error::Garbled(error.to_string()),
-            io::ErrorKind::Other => Error::Refused(crate::progress::plain(&error.to_string())),
+            io::ErrorKind::InvalidData => Error::Garbled(brief(&error.to_string())),
+            io::ErrorKind::Other => Error::Refused(brief(&error.to_string())),
             _ => Error::Lost,
         }
     }
@@ -57,6 +62,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Guest {
     wanted: mpsc::Sender<oneshot::Sender<yamux::Stream>>,
     closed: CancellationToken,
+    /// Past its limit of streams, yamux ends the whole connection. Forwarded connections have a
+    /// share of their own, so that they can't crowd out a run.
+    requests: Arc<Semaphore>,
+    tunnels: Arc<Semaphore>,
 }
 
 impl Guest {
@@ -98,7 +107,8 @@ impl Guest {
             ending.run_until_cancelled(&mut drive).await;
             ending.cancel();
         });
-        Ok(Guest { wanted, closed })
+        let share = |streams| Arc::new(Semaphore::new(streams));
+        Ok(Guest { wanted, closed, requests: share(MAX_STREAMS / 4), tunnels: share(MAX_STREAMS / 2) })
     }
 
     /// Ends the connection and all that goes through it.
@@ -115,9 +125,14 @@ impl Guest {
     }
 
     async fn send(&self, request: &Request) -> Result<Stream> {
+        let share = if matches!(request, Request::Connect { .. }) { &self.tunnels } else { &self.requests };
+        let permit = match request {
+            Request::Ping | Request::Stop { .. } | Request::Input { .. } => None,
+            _ => Some(share.clone().acquire_owned().await.map_err(|_| Error::Lost)?),
+        };
         let (waiter, stream) = oneshot::channel();
         self.wanted.send(waiter).await.map_err(|_| Error::Lost)?;
-        let mut stream = stream.await.map_err(|_| Error::Lost)?.compat();
+        let mut stream = Stream { inner: stream.await.map_err(|_| Error::Lost)?.compat(), _permit: permit };
         frame::send(&mut stream, request).await?;
         Ok(stream)
     }
@@ -212,5 +227,5 @@ impl Guest {
 
 async fn reply<T: DeserializeOwned>(stream: &mut Stream) -> Result<T> {
     let reply: Reply<T> = frame::receive(stream).await?;
-    reply.map_err(|cause| Error::Refused(crate::progress::plain(&cause.chars().take(2000).collect::<String>())))
+    reply.map_err(|cause| Error::Refused(brief(&cause)))
 }

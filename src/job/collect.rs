@@ -6,8 +6,10 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result, ensure};
+use benchyard_agent::mask::Mask;
 use benchyard_agent::protocol::Entry;
 use futures_util::{StreamExt, TryStreamExt};
+use quick_xml::escape::{escape, partial_escape};
 use tokio::io::AsyncWriteExt;
 
 use super::verdict::Results;
@@ -20,6 +22,10 @@ use crate::units::ByteSize;
 const AT_ONCE: usize = 16;
 const MAX_NOTES: usize = 20;
 const MAX_ATTACHMENTS: usize = 5000;
+const MAX_TESTS: usize = 1_000_000;
+const MAX_TEXT: usize = 256 << 20;
+/// Where files go that only a result file names, so that a download replaces nothing unasked for.
+const ATTACHMENTS: &str = "attachments/";
 
 /// The stamp of each result file that was there before the command started.
 pub type Stamps = HashMap<String, String>;
@@ -28,19 +34,24 @@ pub struct Collector<'a> {
     guest: &'a Guest,
     folder: PathBuf,
     limit: ByteSize,
+    secrets: Vec<String>,
     taken: AtomicU64,
     stored: BTreeSet<String>,
     pub notes: Vec<String>,
 }
 
 impl<'a> Collector<'a> {
-    pub fn new(guest: &'a Guest, folder: PathBuf, limit: ByteSize) -> Collector<'a> {
-        Collector { guest, folder, limit, taken: 0.into(), stored: BTreeSet::new(), notes: Vec::new() }
+    pub fn new(guest: &'a Guest, folder: PathBuf, limit: ByteSize, secrets: Vec<String>) -> Collector<'a> {
+        Collector { guest, folder, limit, secrets, taken: 0.into(), stored: BTreeSet::new(), notes: Vec::new() }
+    }
+
+    fn shown(&self, text: &str) -> String {
+        plain(&Mask::text(&self.secrets, text))
     }
 
     fn note(&mut self, note: String) {
         match self.notes.len() {
-            ..MAX_NOTES => self.notes.push(plain(&note)),
+            ..MAX_NOTES => self.notes.push(self.shown(&note)),
             MAX_NOTES => self.notes.push("further notes are left out".into()),
             _ => {}
         }
@@ -70,11 +81,19 @@ impl<'a> Collector<'a> {
                 (Some(_), None) => {}
             }
         }
-        problems.extend(self.fetch_all(&fresh).await?);
-        let mut attachments = Vec::new();
+        problems.extend(self.fetch_all(&fresh, "").await?);
+        let (mut attachments, mut text) = (Vec::new(), 0);
         for entry in fresh.iter().filter(|entry| self.stored.contains(&entry.path)) {
-            match parse(self.folder.join(&entry.path)).await {
+            match parse(self.folder.join(&entry.path), self.secrets.clone()).await {
                 Ok(report) => {
+                    text += report.tests.iter().map(text_bytes).sum::<usize>();
+                    if results.report.tests.len() + report.tests.len() > MAX_TESTS || text > MAX_TEXT {
+                        problems.push(format!(
+                            "the results are over a run's limit of {MAX_TESTS} tests or {} of text",
+                            ByteSize(MAX_TEXT as u64)
+                        ));
+                        break;
+                    }
                     attachments.extend(report.tests.iter().map(|test| candidates(test, &entry.path)));
                     results.report.merge(report);
                 }
@@ -82,14 +101,14 @@ impl<'a> Collector<'a> {
             }
         }
 
-        let artifacts = self.fetch_listed(&order.artifacts).await?;
+        let artifacts = self.fetch_listed(&order.artifacts, "").await?;
         for (index, glob) in order.artifacts.iter().enumerate() {
             if !artifacts.iter().any(|entry| entry.globs.contains(&index)) {
                 self.note(format!("no artifact matches `{glob}`"));
             }
         }
         self.attach(&mut results.report.tests, attachments).await?;
-        results.problem = problems.first().map(|problem| plain(problem));
+        results.problem = problems.first().map(|problem| self.shown(problem));
         problems.into_iter().skip(1).for_each(|problem| self.note(problem));
         Ok(results)
     }
@@ -99,10 +118,11 @@ impl<'a> Collector<'a> {
         let wanted: BTreeSet<_> =
             candidates.iter().flatten().flatten().filter(|path| !self.stored.contains(*path)).collect();
         let globs: Vec<_> = wanted.into_iter().take(MAX_ATTACHMENTS).map(|path| globset::escape(path)).collect();
-        self.fetch_listed(&globs).await?;
+        self.fetch_listed(&globs, ATTACHMENTS).await?;
         for (test, candidates) in tests.iter_mut().zip(candidates) {
             for (written, candidates) in std::mem::take(&mut test.attachments).into_iter().zip(candidates) {
-                match candidates.into_iter().find(|path| self.stored.contains(path)) {
+                let mut places = candidates.into_iter().flat_map(|path| [format!("{ATTACHMENTS}{path}"), path]);
+                match places.find(|path| self.stored.contains(path)) {
                     Some(path) => test.attachments.push(path),
                     None => self.note(format!(
                         "the attachment {written} was not collected: it is missing, or leaves the working folder {WORK}"
@@ -116,14 +136,25 @@ impl<'a> Collector<'a> {
     async fn list(&self, globs: &[String]) -> Result<Result<Vec<Entry>, String>> {
         match self.guest.list(WORK, globs).await {
             Err(guest::Error::Refused(why)) => Ok(Err(why)),
-            listed => Ok(Ok(listed?)),
+            listed => {
+                let matchers =
+                    globs.iter().map(|glob| benchyard_agent::files::matcher(glob)).collect::<Result<Vec<_>, _>>()?;
+                let asked_for = |entry: &Entry| {
+                    let matcher = entry.globs.first().and_then(|&index| matchers.get(index));
+                    matcher
+                        .is_some_and(|matcher| Path::new(&entry.path).ancestors().any(|above| matcher.is_match(above)))
+                };
+                Ok(Some(listed?)
+                    .filter(|entries| entries.iter().all(asked_for))
+                    .ok_or("the bench listed files that were not asked for".into()))
+            }
         }
     }
 
-    async fn fetch_listed(&mut self, globs: &[String]) -> Result<Vec<Entry>> {
+    async fn fetch_listed(&mut self, globs: &[String], prefix: &str) -> Result<Vec<Entry>> {
         let (entries, failures) = match self.list(globs).await? {
             Ok(entries) => {
-                let failures = self.fetch_all(&entries).await?;
+                let failures = self.fetch_all(&entries, prefix).await?;
                 (entries, failures)
             }
             Err(why) => (Vec::new(), vec![why]),
@@ -133,17 +164,17 @@ impl<'a> Collector<'a> {
     }
 
     /// Returns why each file that it couldn't store was left out.
-    async fn fetch_all(&mut self, entries: &[Entry]) -> Result<Vec<String>> {
+    async fn fetch_all(&mut self, entries: &[Entry], prefix: &str) -> Result<Vec<String>> {
         let fetches: Vec<_> = entries
             .iter()
             .filter(|entry| !self.stored.contains(&entry.path))
-            .map(|entry| async { (&entry.path, self.fetch(entry).await) })
+            .map(|entry| async { (&entry.path, self.fetch(entry, prefix).await) })
             .collect();
         let outcomes: Vec<_> = futures_util::stream::iter(fetches).buffered(AT_ONCE).collect().await;
         let mut failures = Vec::new();
         for (path, outcome) in outcomes {
             match outcome {
-                Ok(()) => _ = self.stored.insert(path.clone()),
+                Ok(()) => _ = self.stored.insert(format!("{prefix}{path}")),
                 Err(error) if matches!(error.downcast_ref(), Some(guest::Error::Lost)) || is_full_disk(&error) => {
                     return Err(error);
                 }
@@ -153,9 +184,10 @@ impl<'a> Collector<'a> {
         Ok(failures)
     }
 
-    async fn fetch(&self, entry: &Entry) -> Result<()> {
+    async fn fetch(&self, entry: &Entry, prefix: &str) -> Result<()> {
         let relative = inside(&entry.path).filter(|path| !entry.leads_out && path.file_name().is_some());
-        let target = self.folder.join(relative.with_context(|| format!("it leaves the working folder {WORK}"))?);
+        let target =
+            self.folder.join(prefix).join(relative.with_context(|| format!("it leaves the working folder {WORK}"))?);
         let over = || format!("the run's files are over this server's limit of {} (`runs.max_artifacts`)", self.limit);
         ensure!(self.taken.load(Ordering::Relaxed).saturating_add(entry.size) <= self.limit.0, over());
         let mut pieces = std::pin::pin!(self.guest.read(&format!("{WORK}/{}", entry.path)).await?);
@@ -187,8 +219,35 @@ fn is_full_disk(error: &anyhow::Error) -> bool {
         .is_some_and(|error| matches!(error.kind(), StorageFull | QuotaExceeded | ReadOnlyFilesystem))
 }
 
-async fn parse(file: PathBuf) -> Result<results::Report> {
-    tokio::task::spawn_blocking(move || results::read(&file)).await?
+fn text_bytes(test: &Test) -> usize {
+    [&test.suite, &test.name, &test.message, &test.details].into_iter().chain(&test.attachments).map(String::len).sum()
+}
+
+/// Reads a result file, then hides the secrets in it and in what was read.
+async fn parse(file: PathBuf, secrets: Vec<String>) -> Result<results::Report> {
+    tokio::task::spawn_blocking(move || {
+        let report = results::read(&file);
+        if secrets.is_empty() {
+            return report;
+        }
+        let escaped =
+            secrets.iter().flat_map(|secret| [secret.clone(), escape(secret).into(), partial_escape(secret).into()]);
+        let mut mask = Mask::new(&escaped.collect::<Vec<_>>());
+        match file.metadata()?.len() <= results::MAX_FILE_BYTES {
+            true => std::fs::write(&file, mask.push(&std::fs::read(&file)?, true))?,
+            false => std::fs::remove_file(&file)?,
+        }
+        let mut report = report?;
+        let texts = report
+            .tests
+            .iter_mut()
+            .flat_map(|test| [&mut test.suite, &mut test.name, &mut test.message, &mut test.details]);
+        for text in texts.chain(&mut report.aborted) {
+            *text = String::from_utf8_lossy(&mask.push(text.as_bytes(), true)).into();
+        }
+        Ok(report)
+    })
+    .await?
 }
 
 /// For each attachment, where it may be: producers write paths from the result file's folder,

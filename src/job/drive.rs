@@ -21,6 +21,7 @@ use crate::store::{LeaseFate, LeaseState, Run, RunState};
 
 /// How long past the time-out the agent may take to report it.
 const PATIENCE: Duration = Duration::from_secs(90);
+const TRANSFER: Duration = Duration::from_secs(1800);
 const MAX_LOSSES: u32 = 100;
 
 struct Driver<'a> {
@@ -104,7 +105,8 @@ impl Driver<'_> {
                 while order.upload && !runs.folders.upload(run.id).exists() {
                     self.live.uploaded.notified().await;
                 }
-                let stale = self.on_bench(leased, |guest| self.prepare(guest)).await?;
+                let prepared = timeout(TRANSFER, self.on_bench(leased, |guest| self.prepare(guest))).await;
+                let stale = prepared.context("the bench did not take the upload within half an hour")??;
                 let now = Moment::now();
                 runs.pool.store.start_run(run.id, &serde_json::to_string(&stale)?, now).await?;
                 (stale, now)
@@ -117,15 +119,24 @@ impl Driver<'_> {
         let collect = |guest: Guest| {
             let stale = &stale;
             async move {
-                let mut collector =
-                    Collector::new(&guest, runs.folders.files(run.id), runs.pool.settings.runs.max_artifacts);
+                let mut collector = Collector::new(
+                    &guest,
+                    runs.folders.files(run.id),
+                    runs.pool.settings.runs.max_artifacts,
+                    runs.folders.mask(run.id)?,
+                );
                 let results = collector.collect(order, stale).await?;
                 Ok((Ending::Exited(exit), results, collector.notes))
             }
         };
         match order.results.is_empty() && order.artifacts.is_empty() {
             true => Ok(without_results(Ending::Exited(exit))),
-            false => self.on_bench(leased, collect).await.context("cannot collect the run's files"),
+            false => {
+                let collected = timeout(TRANSFER, self.on_bench(leased, collect)).await;
+                collected
+                    .context("the bench did not hand over the run's files within half an hour")?
+                    .context("cannot collect the run's files")
+            }
         }
     }
 
@@ -166,7 +177,7 @@ impl Driver<'_> {
         let mut spec = folders.spec(id)?;
         spec.as_mut().map(|spec| spec.env.entry("BENCHYARD_RUN".into()).or_insert(id.to_string()));
         let mut process = guest.attach(&id.to_string(), spec, log.length).await?;
-        folders.clear_pending(id);
+        folders.started(id)?;
         let limit = self.runs.pool.settings.runs.max_log;
         loop {
             match process.next().await? {

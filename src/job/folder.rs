@@ -35,12 +35,16 @@ pub fn inside(path: &str) -> Option<PathBuf> {
         .filter(|_| !path.contains('\0'))
 }
 
+fn read_if_there<T: serde::de::DeserializeOwned>(file: &Path) -> Result<Option<T>> {
+    file.exists().then(|| Ok(serde_json::from_slice(&fs::read(file)?)?)).transpose()
+}
+
 impl RunFolders {
     pub(super) fn open(data: &Path, unfinished: &[Run]) -> Result<RunFolders> {
         let folders = RunFolders { runs: data.join("runs"), pending: data.join("pending") };
         fs::create_dir_all(&folders.pending)?;
         let needed: std::collections::HashSet<_> =
-            unfinished.iter().flat_map(|run| [folders.spec_file(run.id), folders.upload(run.id)]).collect();
+            unfinished.iter().flat_map(|run| folders.pending_files(run.id)).collect();
         for entry in fs::read_dir(&folders.pending)? {
             Some(entry?.path()).filter(|path| !needed.contains(path)).map(fs::remove_file).transpose()?;
         }
@@ -49,6 +53,14 @@ impl RunFolders {
 
     fn spec_file(&self, id: RunId) -> PathBuf {
         self.pending.join(format!("{id}.json"))
+    }
+
+    fn mask_file(&self, id: RunId) -> PathBuf {
+        self.pending.join(format!("{id}.mask"))
+    }
+
+    fn pending_files(&self, id: RunId) -> [PathBuf; 3] {
+        [self.spec_file(id), self.upload(id), self.mask_file(id)]
     }
 
     pub(super) fn upload(&self, id: RunId) -> PathBuf {
@@ -63,15 +75,22 @@ impl RunFolders {
         self.runs.join(id.to_string()).join("files")
     }
 
-    /// In a file, not a row, so that its secrets are gone once it is removed.
+    /// In files, not rows, so that its secrets are gone once they are removed.
     pub(super) fn put_spec(&self, id: RunId, spec: &Spec) -> Result<()> {
+        if !spec.mask.is_empty() {
+            fs::write(self.mask_file(id), serde_json::to_vec(&spec.mask)?).context("cannot store the run")?;
+        }
         fs::write(self.spec_file(id), serde_json::to_vec(spec)?).context("cannot store the run")
+    }
+
+    /// The secrets to hide in the run's results.
+    pub(super) fn mask(&self, id: RunId) -> Result<Vec<String>> {
+        Ok(read_if_there(&self.mask_file(id))?.unwrap_or_default())
     }
 
     /// `None` once the command is known to have started.
     pub(super) fn spec(&self, id: RunId) -> Result<Option<Spec>> {
-        let file = self.spec_file(id);
-        file.exists().then(|| Ok(serde_json::from_slice(&fs::read(&file)?)?)).transpose()
+        read_if_there(&self.spec_file(id))
     }
 
     pub(super) async fn put_upload(&self, id: RunId, archive: impl AsyncRead + Unpin, limit: ByteSize) -> Result<()> {
@@ -88,9 +107,14 @@ impl RunFolders {
         Ok(path.persist(self.upload(id))?)
     }
 
+    /// Once the command has started, only its mask is needed.
+    pub(super) fn started(&self, id: RunId) -> Result<()> {
+        Ok(remove_file(&self.spec_file(id)).and(remove_file(&self.upload(id)))?)
+    }
+
     pub(super) fn clear_pending(&self, id: RunId) {
         // What stays is removed at the next start.
-        if let Err(error) = remove_file(&self.spec_file(id)).and(remove_file(&self.upload(id))) {
+        if let Err(error) = self.pending_files(id).iter().try_for_each(|file| remove_file(file)) {
             tracing::warn!(run = %id, %error, "cannot remove a run's upload");
         }
     }

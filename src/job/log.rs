@@ -49,7 +49,11 @@ impl Log {
 
     pub fn append(&mut self, kind: Kind, payload: &[u8]) -> Result<()> {
         let frame = frame::encode(kind, payload);
-        self.file.write_all(&frame).context("cannot write the run's log")?;
+        // No reader could get past half a frame.
+        self.file
+            .write_all(&frame)
+            .inspect_err(|_| _ = self.file.set_len(self.length))
+            .context("cannot write the run's log")?;
         self.length += frame.len() as u64;
         Ok(())
     }

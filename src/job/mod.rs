@@ -109,17 +109,12 @@ impl Runs {
             started_at: None,
             finished_at: None,
         };
-        // A task of its own: a client that hangs up must not leave a run that nobody drives.
-        let runs = self.clone();
-        let open = tokio::spawn(async move {
-            runs.folders.put_spec(run.id, &spec)?;
-            let opened = runs.pool.store.open_run(&run, new_lease.as_ref(), &runs.pool.terms()).await;
-            opened.inspect_err(|_| runs.folders.clear_pending(run.id))?;
-            runs.launch(run.clone());
-            runs.pool.wake();
-            Ok(run)
-        });
-        open.await?
+        self.folders.put_spec(run.id, &spec)?;
+        let opened = self.pool.store.open_run(&run, new_lease.as_ref(), &self.pool.terms()).await;
+        opened.inspect_err(|_| self.folders.clear_pending(run.id))?;
+        self.launch(run.clone());
+        self.pool.wake();
+        Ok(run)
     }
 
     pub async fn get(&self, id: RunId) -> Result<Run> {

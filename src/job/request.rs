@@ -26,7 +26,7 @@ pub struct RunRequest {
     pub command: Vec<String>,
     #[serde(default)]
     pub env: BTreeMap<String, String>,
-    /// Masked in the log, and forgotten once the command has started.
+    /// Masked in the log and in results, and forgotten when the run ends.
     #[serde(default)]
     pub secret_env: BTreeMap<String, String>,
     /// The run waits for `PUT /runs/{id}/upload`.

@@ -50,6 +50,7 @@ impl Lease {
             }
             LeaseState::Released => Refusal::Gone(format!("lease {} was released", self.id)),
             LeaseState::Expired => Refusal::Gone(format!("lease {} expired at {}", self.id, self.deadline)),
+            LeaseState::Lost => Refusal::Gone(format!("lease {} is over: its machine has stopped", self.id)),
             LeaseState::Refused => Refusal::Gone(self.error.clone().unwrap_or_default()),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -22,6 +23,10 @@ const LEASED_PATIENCE: Duration = Duration::from_secs(60);
 /// Idle benches are cheap to replace.
 pub const IDLE_PATIENCE: Duration = Duration::from_secs(10);
 
+#[derive(Debug, thiserror::Error)]
+#[error("its machine has stopped")]
+struct Stopped;
+
 /// The channel is exclusive, so connecting is done under each bench's own lock.
 #[derive(Default)]
 pub struct Links(Mutex<HashMap<BenchId, Arc<Link>>>);
@@ -30,6 +35,7 @@ pub struct Links(Mutex<HashMap<BenchId, Arc<Link>>>);
 struct Link {
     connecting: tokio::sync::Mutex<()>,
     guest: Mutex<Option<Guest>>,
+    relinking: AtomicBool,
 }
 
 impl Links {
@@ -66,7 +72,7 @@ impl Pool {
                     Err(error) => last_failure = Some(error),
                 }
                 if matches!(site.provider.is_running(bench).await, Ok(false)) {
-                    bail!("its machine has stopped");
+                    bail!(Stopped);
                 }
                 tokio::time::sleep(Duration::from_millis(200)).await;
             }
@@ -84,24 +90,36 @@ impl Pool {
             return Ok(guest);
         }
         let site = self.site(&self.store.snapshot(snapshot).await?.provider)?;
-        let guest = self.link(site, bench, LEASED_PATIENCE).await;
-        // It may have been released while we connected.
+        let guest = match self.state_of(bench).await? {
+            Some(BenchState::Leased) => self.link(site, bench, LEASED_PATIENCE).await,
+            _ => Err(anyhow!("it is not leased")),
+        };
+        if guest.as_ref().is_err_and(|error| error.is::<Stopped>()) {
+            self.store.lose(bench).await?;
+            self.lease_changes.fire(&self.find_lease(&bench.to_string()).await?.id);
+            self.wake();
+        }
+        // It may also have been released while we connected.
         if self.state_of(bench).await? != Some(BenchState::Leased) {
             self.links.close(bench);
-            bail!(Refusal::Gone(format!("the lease of bench {bench} has ended")));
+            self.find_bench(&bench.to_string()).await?;
+            bail!(Refusal::Gone(format!("bench {bench} is gone: {Stopped}")));
         }
         Ok(guest.map_err(|error| Refusal::Unreachable(format!("cannot reach bench {bench}: {error:#}")))?)
     }
 
-    /// Connects to a bench that was leased before this server started: a VM's network needs it.
+    /// Keeps a leased bench connected: a VM's network needs it, and a stopped machine is noticed.
     pub(super) fn relink(self: &Arc<Self>, bench: BenchId, snapshot: SnapshotId) {
-        if let std::collections::hash_map::Entry::Vacant(unknown) = self.links.0.lock().entry(bench) {
-            unknown.insert(Arc::default());
+        let link = self.links.0.lock().entry(bench).or_default().clone();
+        if self.links.open(bench).is_none() && !link.relinking.swap(true, Ordering::Relaxed) {
             let pool = self.clone();
             self.spawn(async move {
                 if let Err(error) = pool.reach(bench, snapshot).await {
-                    warn!("{error:#}");
+                    tracing::info!("{error:#}");
                 }
+                // A guest that hangs up at once must not keep us busy.
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                link.relinking.store(false, Ordering::Relaxed);
             });
         }
     }
@@ -128,8 +146,7 @@ impl Pool {
                 () = checks => {}
             }
             match self.store.move_bench(bench, BenchState::Warm, BenchState::Unchecked).await {
-                Ok(true) => self.wake(),
-                Ok(false) => {}
+                Ok(_) => self.wake(),
                 Err(error) => warn!(%bench, "cannot record a lost connection: {error:#}"),
             }
         })

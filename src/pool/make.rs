@@ -61,7 +61,9 @@ impl Pool {
     async fn try_build(self: &Arc<Self>, bench: BenchId, snapshot: &Snapshot, work: &Work) -> Result<()> {
         let (site, role) = (self.site(&snapshot.provider)?, self.lab.role_of(snapshot).await?);
         let preparing = site.preparing.read().await;
-        let prepared = work.unless_cancelled(site.provider.prepare(&role.image, &work.progress)).await;
+        let prepare =
+            tokio::time::timeout(Duration::from_secs(2 * 3600), site.provider.prepare(&role.image, &work.progress));
+        let prepared = work.unless_cancelled(async { prepare.await.context("it took over two hours")? }).await;
         let origin = prepared.with_context(|| format!("cannot prepare image {}", role.image.name))?;
         self.store.set_origin(snapshot.id, &serde_json::to_string(&origin)?).await?;
         drop(preparing);

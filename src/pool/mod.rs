@@ -17,7 +17,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
@@ -27,7 +27,7 @@ use crate::ids::{BenchId, LeaseId, SnapshotId};
 use crate::progress::Progress;
 use crate::provider::{self, Images};
 use crate::settings::Settings;
-use crate::store::Store;
+use crate::store::{Snapshot, Store};
 pub use lease::{LeaseRequest, Leased};
 pub use plan::Waiting;
 pub use signals::Signals;
@@ -95,6 +95,15 @@ impl Pool {
             sites.insert(name.clone(), Site::new(name, provider, epoch));
         }
         std::fs::create_dir_all(settings.data.join("builds"))?;
+        let (snapshots, benches) = store.machines().await?;
+        let has_benches = |snapshot: &&Snapshot| benches.iter().any(|bench| bench.snapshot == snapshot.id);
+        if let Some(Snapshot { provider, .. }) =
+            snapshots.iter().filter(has_benches).find(|snapshot| !sites.contains_key(&snapshot.provider))
+        {
+            bail!(
+                "provider {provider} still has benches, but is not in the settings. Put it back, and run `benchyard purge --provider {provider}` before you remove it; if its host is gone for good, run that now"
+            );
+        }
         store.recover().await?;
         let lab = roles::Lab::open(&settings, &store).await?;
         Ok(Arc::new(Pool {

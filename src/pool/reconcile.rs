@@ -106,7 +106,7 @@ impl Pool {
                 // Its task ended without recording an outcome.
                 (BenchState::Building | BenchState::Starting, None) => {
                     if snapshot.state == SnapshotState::Building {
-                        self.store.retire_snapshot(snapshot.id).await?;
+                        self.store.retire_snapshot(snapshot.id, snapshot.state).await?;
                     }
                     self.act(Action::Discard(bench.id, bench.state), &pass).await?;
                 }
@@ -171,7 +171,7 @@ impl Pool {
         match action {
             Action::Retire(id) => {
                 let snapshot = &pass.snapshots[&id];
-                self.store.retire_snapshot(id).await?;
+                self.store.retire_snapshot(id, snapshot.state).await?;
                 self.sites.get(&snapshot.provider).inspect(|site| site.sweep_soon.notify_one());
             }
             Action::Build { role, site, failures } => {

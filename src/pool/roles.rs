@@ -84,7 +84,7 @@ impl Roles {
 pub struct Lab {
     mirror: Arc<Mirror>,
     roles: RwLock<Arc<Roles>>,
-    fetching: tokio::sync::Mutex<()>,
+    fetching: Arc<tokio::sync::Mutex<()>>,
     /// Why the last fetch failed.
     pub error: Mutex<Option<String>>,
     /// Definitions of snapshots that the lab has left behind, by role and version.
@@ -153,10 +153,12 @@ impl Pool {
     /// Fetches the lab now.
     pub async fn fetch_lab(&self) -> Result<()> {
         let lab = &self.lab;
-        let _alone = lab.fetching.lock().await;
+        let alone = lab.fetching.clone().lock_owned().await;
         let fetch = async {
             let mirror = lab.mirror.clone();
-            let commit = spawn_blocking(move || mirror.fetch()).await??;
+            // The lock goes with the fetch, which goes on even if its caller gives up.
+            let (commit, _alone) = spawn_blocking(move || (mirror.fetch(), alone)).await?;
+            let commit = commit?;
             if commit != lab.roles().catalog.commit {
                 *lab.roles.write() = load(&lab.mirror, &self.store, &commit).await?;
                 lab.earlier.lock().clear();

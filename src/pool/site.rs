@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, RwLock};
+use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::Pool;
@@ -54,12 +55,24 @@ impl Pool {
     pub(super) async fn tend_site(self: Arc<Self>, name: String) {
         let site = &self.sites[&name];
         loop {
-            let healthy = self.inspect(site).await;
-            if healthy && let Err(error) = self.sweep(site).await {
-                warn!(provider = name, "cannot sweep: {error:#}");
+            let next = Instant::now() + self.settings.check_every.0;
+            let mut healthy = self.inspect(site).await;
+            while healthy {
+                healthy = self
+                    .sweep(site)
+                    .await
+                    .inspect_err(|error| warn!(provider = name, "cannot sweep: {error:#}"))
+                    .is_ok();
+                if !healthy
+                    || tokio::time::timeout_at(next, site.sweep_soon.notified()).await.is_err()
+                    || Instant::now() >= next
+                {
+                    break;
+                }
             }
-            let pause = self.settings.check_every.0.min(if healthy { Duration::MAX } else { Duration::from_secs(2) });
-            _ = tokio::time::timeout(pause, site.sweep_soon.notified()).await;
+            if !healthy {
+                tokio::time::sleep(self.settings.check_every.0.min(Duration::from_secs(2))).await;
+            }
         }
     }
 

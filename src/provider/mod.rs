@@ -64,7 +64,7 @@ impl std::fmt::Display for Resources {
 }
 
 /// What a provider found out about its host.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Inspection {
     pub capacity: Resources,
     /// All that a snapshot depends on; one made under another fingerprint is not cloned.
@@ -213,11 +213,14 @@ impl Context {
             inspection.unfenced = true;
             return Outbound::Unfenced;
         }
-        let notice = format!(
-            "benches get no network, because it can't be fenced: {why}. `unfenced_network: true` in the provider's settings accepts the risk"
-        );
-        inspection.notices.push(notice.clone());
-        inspection.no_network = Some(notice);
+        inspection.cut_off(format!("benches get no network, because it can't be fenced: {why}. `unfenced_network: true` in the provider's settings accepts the risk"))
+    }
+}
+
+impl Inspection {
+    fn cut_off(&mut self, why: String) -> Outbound {
+        self.notices.push(why.clone());
+        self.no_network = Some(why);
         Outbound::Cut
     }
 }

@@ -75,16 +75,21 @@ impl Store {
         Ok(tx.commit().await?)
     }
 
-    /// After every machine and snapshot has been removed.
-    pub async fn forget_machines(&self) -> Result<()> {
+    /// Gives up all that is on a provider, ending the leases that have a bench there.
+    pub async fn forget_provider(&self, provider: &str) -> Result<()> {
         let mut tx = self.begin().await?;
         for step in [
-            "UPDATE leases SET state = 'released' WHERE state IN ('waiting', 'active')",
-            "UPDATE snapshots SET state = 'retired'",
-            "DELETE FROM benches",
+            "UPDATE leases SET state = 'released' WHERE state = 'active'
+             AND id IN (SELECT t.lease FROM slots t JOIN snapshots s ON s.id = t.snapshot WHERE s.provider = $1)",
+            "UPDATE snapshots SET state = 'retired' WHERE provider = $1",
+            "DELETE FROM benches WHERE snapshot IN (SELECT id FROM snapshots WHERE provider = $1)",
         ] {
-            query(step).execute(&mut *tx).await?;
+            query(step).bind(provider).execute(&mut *tx).await?;
         }
+        // Those leases' benches on other providers.
+        let orphans = "UPDATE benches SET state = 'destroying' WHERE state = 'leased'
+            AND id NOT IN (SELECT t.bench FROM leases l JOIN slots t ON t.lease = l.id WHERE l.state = 'active')";
+        query(orphans).execute(&mut *tx).await?;
         Ok(tx.commit().await?)
     }
 }

@@ -18,6 +18,8 @@ pub enum LeaseState {
     Active,
     Released,
     Expired,
+    /// The machines of all its benches have stopped.
+    Lost,
     /// It never got its benches; `error` says why.
     Refused,
 }
@@ -240,6 +242,23 @@ impl Store {
     pub async fn release(&self, id: LeaseId) -> Result<()> {
         let mut tx = self.begin().await?;
         release(&mut tx, id).await?;
+        Ok(tx.commit().await?)
+    }
+
+    /// Gives up a leased bench whose machine has stopped, and its lease with the last of them.
+    pub async fn lose(&self, bench: BenchId) -> Result<()> {
+        let mut tx = self.begin().await?;
+        query("UPDATE benches SET state = 'destroying' WHERE id = $1 AND state = 'leased'")
+            .bind(bench)
+            .execute(&mut *tx)
+            .await?;
+        query(
+            "UPDATE leases SET state = 'lost' WHERE state = 'active' AND id = (SELECT lease FROM slots WHERE bench = $1)
+             AND NOT EXISTS (SELECT 1 FROM slots t JOIN benches b ON b.id = t.bench WHERE t.lease = leases.id AND b.state = 'leased')",
+        )
+        .bind(bench)
+        .execute(&mut *tx)
+        .await?;
         Ok(tx.commit().await?)
     }
 

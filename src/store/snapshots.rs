@@ -178,8 +178,13 @@ impl Store {
         Ok(tx.commit().await?)
     }
 
-    pub async fn retire_snapshot(&self, id: SnapshotId) -> Result<()> {
-        query("UPDATE snapshots SET state = 'retired' WHERE id = $1").bind(id).execute(&self.writer).await?;
+    /// Only from state `from`: a trial that has passed meanwhile is what serves now.
+    pub async fn retire_snapshot(&self, id: SnapshotId, from: SnapshotState) -> Result<()> {
+        query("UPDATE snapshots SET state = 'retired' WHERE id = $1 AND state = $2")
+            .bind(id)
+            .bind(from)
+            .execute(&self.writer)
+            .await?;
         Ok(())
     }
 

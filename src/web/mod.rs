@@ -96,7 +96,8 @@ async fn authenticate(State(app): State<App>, mut request: Request, next: Next) 
         return Ok(([(header::WWW_AUTHENTICATE, "Bearer")], error).into_response());
     };
     request.extensions_mut().insert(Caller(name));
-    Ok(next.run(request).await)
+    // A task of its own: a client that hangs up must not stop a handler between its write and what follows.
+    Ok(tokio::spawn(next.run(request)).await?)
 }
 
 /// Bytes from a guest, which a browser must never take for a page.

@@ -94,6 +94,11 @@ fn cp_and_forward_reach_the_bench(flavour: Flavour) {
     let mut forward = yard.background("forward b 0:8080");
     let address = forward.line().split(' ').next().unwrap().to_owned();
     assert_eq!(run(Command::new("curl").args(["-sS", &address, &address])).text(), "hellohello");
+    // More connections than the agent's stream has room for wait, and break nothing.
+    let crowd: Vec<_> = (0..600).map(|_| std::net::TcpStream::connect(&address).unwrap()).collect();
+    yard.sh("b", "until test $(netstat -tn | grep -c ':8080 .*ESTABLISHED') -ge 400; do sleep 0.2; done").exits(0);
+    drop(crowd);
+    assert_eq!(run(Command::new("curl").args(["-sS", &address])).text(), "hello");
     yard.by("release b").exits(0);
     forward.finish().exits(1).says("released");
 }
@@ -123,7 +128,7 @@ fn login_stores_a_token_for_its_own_server_only() {
 fn kvm_is_used_only_where_it_really_works() {
     let yard = Yard::with(
         Flavour::Libvirt,
-        json!({ "here": { "accelerator": null } }),
+        json!({ "here": { "accelerator": null, "clone_from": null } }),
         &[("roles/r.yaml", &tiny("boot_timeout: 1m"))],
     );
     yard.by("lease r --name b").exits(0);
@@ -149,4 +154,15 @@ fn doctor_says_what_to_mend() {
         let said = run(Yard::stopped(flavour, json!({}), &[]).local().arg("doctor")).text();
         assert!(said.contains(finding) && !said.contains("can't be built"), "{said}");
     }
+}
+
+#[test]
+fn a_provider_with_benches_cannot_just_vanish_from_the_settings() {
+    let mut yard = leased(Flavour::Podman);
+    yard.stop();
+    let settings = fs::read_to_string(yard.path("benchyard.yaml")).unwrap();
+    fs::write(yard.path("renamed.yaml"), settings.replace("\"here\"", "\"there\"")).unwrap();
+    run(yard.local().args(["serve", "--config", "renamed.yaml"])).exits(1).says("provider here still has benches");
+    run(yard.local().args(["purge", "--provider", "here"])).exits(1).says("1 leases are active");
+    assert_eq!(yard.machines().len(), 1);
 }

@@ -97,6 +97,11 @@ fn dead_and_sick_idle_benches_are_replaced(flavour: Flavour) {
     until("the dead bench gone", || yard.benches(), |benches| !benches.contains(&dead));
     yard.by("run r -- true").exits(0);
 
+    // A lease on a machine that has stopped doesn't hold its capacity.
+    let leased = yard.by("lease r --name gone --json").exits(0).json();
+    yard.kill_machine(leased["benches"][0]["id"].as_str().unwrap());
+    until("the lease's end", || yard.get("leases/gone"), |lease| lease["state"] == "lost");
+
     yard.push(&[("roles/sick.yaml", &sick)]);
     until("a failed check", || yard.server_log(), |log| log.contains("replacing an idle bench: `echo >> /checks"));
     yard.by("run sick -- true").exits(0);

@@ -47,8 +47,8 @@ fn promise_6_the_verdict_says_whose_failure_it_was(flavour: Flavour) {
         ("--results '*.xml' --results '*.tap'", "cp passing r.xml", "errored", 125, "no result file matches `*.tap`"),
         ("--results '*.xml'", "cp passing a.xml; cp cut r.xml", "errored", 125, "cannot read the result file r.xml"),
         ("--results '*.xml'", "cp empty r.xml", "errored", 125, "hold no test"),
-        ("--results 'old/*.xml'", "true", "errored", 125, "old/r.xml was there before the command started"),
-        ("--results 'old/*.xml'", "cp -p passing old/r.xml", "passed", 0, "1 passed"),
+        ("--results 'old/*.xml'", "chmod -R a+w .", "errored", 125, "old/r.xml was there before the command started"),
+        ("--results 'old/*.xml'", "cp passing old/r.xml", "passed", 0, "1 passed"),
         ("--results '*.xml'", "cp passing /tmp/r; ln -s /tmp/r r.xml", "errored", 125, "leaves the working folder"),
     ] {
         let ran =
@@ -77,16 +77,25 @@ fn results_log_and_artifacts_are_stored(flavour: Flavour) {
     let id = ran.json()["id"].as_str().unwrap().to_owned();
     assert_eq!(fs::read_to_string(yard.path("got/out/deep/a.log")).unwrap(), "data\n");
 
+    std::os::unix::fs::symlink(yard.path("job"), yard.path("got/link")).unwrap();
+    yard.by("run r --artifacts '**' --download got -- sh -c 'mkdir .git link; touch .git/config link/planted'")
+        .exits(0)
+        .says("was not downloaded");
+    assert!(!yard.path("got/.git").exists() && !yard.path("job/planted").exists());
+
     yard.kill();
     yard.serve();
     let files: Vec<_> =
         yard.get(&format!("runs/{id}/files")).as_array().unwrap().iter().map(|file| file["path"].clone()).collect();
-    assert_eq!(files, ["out/deep/a.log", "reports/r.xml", "shots/bad [1].png"]);
+    assert_eq!(files, ["attachments/shots/bad [1].png", "out/deep/a.log", "reports/r.xml"]);
     let tests = yard.get(&format!("runs/{id}/tests"));
     assert_eq!((&tests[0]["name"], &tests[0]["outcome"]), (&json!("good"), &json!("passed")));
-    assert_eq!((&tests[1]["message"], &tests[1]["attachments"]), (&json!("1 != 2"), &json!(["shots/bad [1].png"])));
+    assert_eq!(
+        (&tests[1]["message"], &tests[1]["attachments"]),
+        (&json!("1 != 2"), &json!(["attachments/shots/bad [1].png"]))
+    );
     assert_eq!(yard.by(&format!("logs {id}")).says("complained").text(), "said");
-    let listed = yard.by("runs --json").json()[0].clone();
+    let listed = yard.by("runs --json").json()[1].clone();
     assert_eq!(listed["tests"], json!({ "total": 2, "passed": 1, "failed": 1, "errored": 0, "skipped": 0 }));
     assert_eq!((&listed["job"], &listed["link"]), (&json!(null), &json!("https://ci.example.com/1")));
     assert!(yard.get(&format!("runs/{id}/environment"))["image_digest"].as_str().unwrap().starts_with("sha256:"));
@@ -114,6 +123,10 @@ fn arguments_output_and_secrets_pass_as_they_should(flavour: Flavour) {
         .client(&["run", "r", "--env", "PLAIN=seen", "--secret-env", "KEY", "--", "sh", "-c", script])
         .env("KEY", "open-sesame"));
     assert_eq!(ran.says("***").text(), "seen ***\n***");
+    let leaky = r#"printf "1..1\nnot ok - sent $KEY\n" > r.tap"#;
+    yard.by(&format!("run r --secret-env KEY=open-sesame --results r.tap -- sh -c '{leaky}'"))
+        .exits(1)
+        .says("FAILED sent ***");
     run(std::process::Command::new("grep").args(["-r", "open-sesame"]).arg(yard.path("data"))).exits(1);
 
     // Stages share a lease and its folder, and none is judged by another's results.

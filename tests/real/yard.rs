@@ -33,7 +33,8 @@ impl Flavour {
     pub fn settings(self) -> Value {
         let mut provider = match self {
             Flavour::Podman | Flavour::Rootless => return json!({ "kind": "podman" }),
-            Flavour::Libvirt | Flavour::Session => json!({}),
+            Flavour::Libvirt => json!({ "clone_from": "memory" }),
+            Flavour::Session => json!({}),
             Flavour::FromDisk => json!({ "clone_from": "disk" }),
             Flavour::Remote => {
                 let relay = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/real/remote-shell");
@@ -306,7 +307,7 @@ impl Yard {
         let (prefix, providers) = (&self.prefix, self.path("data/providers/here"));
         let list = match self.flavour.is_vm() {
             true => format!(
-                "find /var/lib/libvirt/images/{prefix}-here {} ! -type d -printf '%f\\n' 2>/dev/null || true",
+                "find /var/lib/libvirt/images/{prefix}-here {} ! -type d ! -name trials -printf '%f\\n' 2>/dev/null || true",
                 providers.display()
             ),
             false => format!(

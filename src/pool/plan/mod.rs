@@ -171,9 +171,16 @@ impl<'a> Planner<'a> {
     }
 
     fn count(&mut self, bench: &'a Bench, snapshot: &'a Snapshot) {
+        // What is idle on a provider that is down neither serves nor stands in another's way.
+        if bench.state != BenchState::Leased && !self.ledgers.contains_key(snapshot.provider.as_str()) {
+            return;
+        }
+        // A provider's settings may have changed since, and with them the bench's fence.
+        let fits = self.fits_its_site(snapshot);
         let stock = self.stocks.entry(&snapshot.role).or_default();
-        let wanted =
-            snapshot.state != SnapshotState::Failed && stock.snapshots.iter().any(|kept| kept.id == snapshot.id);
+        let wanted = fits
+            && snapshot.state != SnapshotState::Failed
+            && stock.snapshots.iter().any(|kept| kept.id == snapshot.id);
         stock.count += u32::from(bench.state != BenchState::Building && snapshot.state != SnapshotState::Trial);
         let mut leaving = bench.state == BenchState::Destroying;
         match bench.state {

@@ -1,6 +1,6 @@
 //! Moves each role towards the lab's version, while the old one keeps serving.
 
-use super::supply::Room;
+use super::supply::{Claim, Room};
 use super::{Action, Build, Planner, size_of};
 use crate::store::Snapshot;
 use crate::store::SnapshotState::{Building, Failed, Retired, Serving, Trial};
@@ -59,7 +59,7 @@ impl<'a> Planner<'a> {
         for (role, _) in self.world.roles {
             for trial in self.stock(role).snapshots.clone().into_iter().filter(|snapshot| snapshot.state == Trial) {
                 if !self.stock(role).cloning.contains(&trial.id)
-                    && self.make_room(&trial.provider, size_of(trial), true) == Room::Now
+                    && self.make_room(&trial.provider, size_of(trial), Claim::Rollout) == Room::Now
                 {
                     self.create(trial);
                 }
@@ -75,13 +75,14 @@ impl<'a> Planner<'a> {
                     Some(_) => continue,
                     None => &sites[0],
                 };
-                let backs_off =
-                    self.snapshot(role, site, &[Failed]).is_some_and(|failed| failed.retry_at > self.world.now);
+                let failed = self.snapshot(role, site, &[Failed]);
+                let backs_off = failed.is_some_and(|failed| failed.retry_at > self.world.now);
+                let claim = if failed.is_some_and(|failed| !failed.stale) { Claim::Retry } else { Claim::Rollout };
                 let may_start = self.ledgers.get(site.as_str()).is_some_and(|ledger| ledger.may_roll_out(build.size));
                 if may_start
                     && !backs_off
                     && !self.is_building(role, site)
-                    && self.make_room(site, build.size, true) == Room::Now
+                    && self.make_room(site, build.size, claim) == Room::Now
                 {
                     self.build(role, site, build);
                 }

@@ -15,6 +15,20 @@ pub enum Need {
     CurrentLease,
 }
 
+/// How much may give way for a bench.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Claim {
+    /// Nothing.
+    Free,
+    /// A build that has failed before: idle benches, but no pool's last.
+    Retry,
+    /// Idle benches that nobody waits for.
+    Rollout,
+    /// Any idle bench. If that won't do, the provider is held for it, so that a large bench isn't
+    /// starved; only a lease may do that, because its wait has an end.
+    Lease,
+}
+
 pub enum Supply {
     Coming,
     Building,
@@ -43,9 +57,9 @@ impl<'a> Planner<'a> {
         self.plan.actions.push(Action::Create(snapshot.id));
     }
 
-    /// Takes room on a provider. With `evict`, idle benches give way, those of the fullest pools
-    /// first; if even that won't do, the provider is held so that a large bench isn't starved.
-    pub(super) fn make_room(&mut self, site: &str, size: Resources, evict: bool) -> Room {
+    /// Takes room on a provider. Idle benches give way as the claim allows, those of the fullest
+    /// pools first.
+    pub(super) fn make_room(&mut self, site: &str, size: Resources, claim: Claim) -> Room {
         let Some(ledger) = self.ledgers.get_mut(site).filter(|ledger| !ledger.held && ledger.capacity.holds(size))
         else {
             return Room::None;
@@ -55,18 +69,21 @@ impl<'a> Planner<'a> {
             return Room::Now;
         }
         let mut idle = Vec::new();
-        for stock in self.stocks.values().filter(|_| evict) {
-            let warm = stock
-                .spare
-                .iter()
-                .filter(|(bench, snapshot)| bench.state == BenchState::Warm && snapshot.provider == site);
-            idle.extend(warm.copied().enumerate());
+        for (role, stock) in self.stocks.iter().filter(|_| claim != Claim::Free) {
+            let asked_for = || self.world.waiting.iter().flat_map(|lease| &lease.slots).any(|slot| slot.role == *role);
+            if claim == Claim::Lease || !asked_for() {
+                let warm = stock
+                    .spare
+                    .iter()
+                    .filter(|(bench, snapshot)| bench.state == BenchState::Warm && snapshot.provider == site);
+                idle.extend(warm.copied().enumerate().skip(usize::from(claim == Claim::Retry)));
+            }
         }
         idle.sort_by_key(|(rank, (bench, _))| (*rank, bench.id));
         let (mut soon, mut evicted) = (ledger.soon, Vec::new());
         while !soon.holds(size) {
             let Some((_, (bench, snapshot))) = idle.pop() else {
-                ledger.held = evict;
+                ledger.held = claim == Claim::Lease;
                 return Room::None;
             };
             soon = soon.plus(size_of(snapshot), 1);
@@ -177,7 +194,7 @@ impl<'a> Planner<'a> {
             return Supply::Waits(self.stock(role).at_max(role, build));
         }
         let (site, size) = place(&source);
-        match (self.make_room(site, size, need != Need::Warm), source) {
+        match (self.make_room(site, size, if need == Need::Warm { Claim::Free } else { Claim::Lease }), source) {
             (Room::None, _) => {
                 let capacity = self.ledgers[site].capacity;
                 Supply::Waits(format!("provider {site} is full: its {capacity} leave no room for {}", size))

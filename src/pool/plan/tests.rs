@@ -215,6 +215,18 @@ fn a_large_bench_is_not_starved_by_small_ones() {
 }
 
 #[test]
+fn a_rollout_that_does_not_fit_holds_nobody_up() {
+    let mut yard = Yard::new(4);
+    yard.role("r", "1", 1, 0, None);
+    yard.ask("r");
+    yard.settle();
+    yard.role("r", "2", 4, 0, None);
+    yard.ask("r");
+    yard.settle();
+    assert_eq!(yard.granted.len(), 2);
+}
+
+#[test]
 fn a_change_to_every_role_leaves_half_the_capacity_serving() {
     let mut yard = Yard::new(4);
     for version in ["1", "2"] {
@@ -260,7 +272,8 @@ fn a_snapshot_is_rebuilt_when_it_is_old_or_its_host_has_changed() {
 
     yard.role("r", "1", 1, 2, None);
     yard.snapshots[0].fingerprint = "an older QEMU".into();
-    assert_eq!(yard.plan().actions, rebuild, "and nothing is cloned from it");
+    let discard = Action::Discard(yard.benches[0].id, BenchState::Warm);
+    assert_eq!(yard.plan().actions, [&[discard][..], &rebuild].concat(), "and nothing is cloned from it");
 }
 
 #[test]

@@ -1,17 +1,13 @@
 //! What a libvirt host can do, found by asking it and by trying.
 
-use std::time::{Duration, Instant};
+use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use virt::domain::Domain;
 
-use super::domain::{Boot, Disk, Format, LAYOUT};
-use super::gate::Gates;
-use super::{Inner, console_part};
-use crate::ids::BenchId;
-use crate::lab::{Network, Size};
-use crate::progress::Progress;
-use crate::provider::{Holds, Inspection, Machine, Origin, Outbound};
+use super::Inner;
+use super::domain::LAYOUT;
+use super::trial::Trial;
+use crate::provider::{Holds, Inspection, Outbound, short_hash};
 use crate::settings::{Accelerator, CloneFrom};
 
 #[derive(Clone)]
@@ -22,15 +18,6 @@ pub struct Host {
     pub outbound: Outbound,
     /// Who must own a file that libvirt doesn't know QEMU to use.
     pub qemu_user: Option<(u32, u32)>,
-    /// Trying takes seconds, so it is done once.
-    trials: Trials,
-}
-
-/// Why not, where something was tried and failed.
-#[derive(Clone, Default)]
-struct Trials {
-    no_kvm: Option<String>,
-    no_gate: Option<String>,
 }
 
 /// What libvirt's capabilities say.
@@ -87,152 +74,85 @@ impl Capabilities {
     }
 }
 
+/// Why libvirt probes QEMU anew at every call, if it does.
+fn slow_probing(qemu_user: Option<(u32, u32)>) -> Option<String> {
+    let kvm = std::fs::metadata("/dev/kvm").ok()?;
+    let shut_out = kvm.mode() & 0o066 == 0 && qemu_user.is_some_and(|(uid, _)| uid != 0 && uid != kvm.uid());
+    shut_out.then(|| "each VM may take seconds longer to start, because QEMU's user can't open /dev/kvm and libvirt keeps probing; `chgrp kvm /dev/kvm; chmod 660 /dev/kvm` ends that".into())
+}
+
 impl Host {
     pub(super) fn inspect(inner: &Inner) -> Result<(Host, Inspection)> {
         let (connect, settings) = (inner.control.get()?, &inner.context.settings);
         let capabilities = Capabilities::parse(&connect.capabilities()?)?;
-        let remote = reqwest::Url::parse(&inner.control.uri).is_ok_and(|uri| uri.host().is_some());
+        let uri = reqwest::Url::parse(&inner.control.uri)?;
+        let remote = uri.host().is_some();
+        inner.pool()?;
+        let version = |number: u32| format!("{}.{}.{}", number / 1_000_000, number / 1000 % 1000, number % 1000);
+        let (node, libvirt, qemu) =
+            (connect.node_info()?, version(connect.lib_version()?), version(connect.hyp_version()?));
+        let mut found = Inspection {
+            capacity: inner.context.capacity(node.cpus, node.memory << 10),
+            findings: vec![format!("libvirt {libvirt} with QEMU {qemu} at {uri}")],
+            notices: slow_probing(capabilities.qemu_user)
+                .filter(|_| !remote && uri.path() == "/system")
+                .into_iter()
+                .collect(),
+            ..Inspection::default()
+        };
         let mut host = Host {
             kvm: false,
             machine: capabilities.machine.clone(),
             freezes: Holds::Files,
             outbound: Outbound::Cut,
             qemu_user: capabilities.qemu_user,
-            trials: Trials::default(),
         };
-        inner.pool()?;
-        host.trials = match inner.host() {
-            Ok(known) => known.trials.clone(),
-            Err(_) => Trials::run(inner, &host, &capabilities, remote),
-        };
-        let (node, version) = (connect.node_info()?, |number: u32| {
-            format!("{}.{}.{}", number / 1_000_000, number / 1000 % 1000, number % 1000)
-        });
-        let (libvirt, qemu) = (version(connect.lib_version()?), version(connect.hyp_version()?));
-        let mut inspection = Inspection {
-            capacity: inner.context.capacity(node.cpus, node.memory << 10),
-            fingerprint: String::new(),
-            findings: vec![format!("libvirt {libvirt} with QEMU {qemu} at {}", inner.control.uri)],
-            notices: Vec::new(),
-            no_network: None,
-            unfenced: false,
-        };
-        match &host.trials.no_kvm {
-            None => inspection.findings.push("VMs run under KVM".into()),
-            Some(why) => inspection.notices.push(format!("VMs are emulated, which is many times slower: {why}")),
-        }
-        host.kvm = host.trials.no_kvm.is_none();
-        match (settings.clone_from, capabilities.bars_memory(remote)) {
-            (Some(CloneFrom::Disk), _) => {
-                inspection.findings.push("clones boot from a snapshot's disk, as `clone_from` says".into())
-            }
-            (Some(CloneFrom::Memory), Some(why)) => bail!("`clone_from: memory` can't be had: {why}"),
-            (None, Some(why)) => inspection
-                .notices
-                .push(format!("clones boot from a snapshot's disk, which is slower than resuming its memory: {why}")),
-            (_, None) => {
-                host.freezes = Holds::Memory;
-                inspection
-                    .findings
-                    .push("clones resume a snapshot's memory and share its pages, which is the fastest way".into());
-            }
-        }
-        host.outbound = match &host.trials.no_gate {
-            None => Outbound::Fenced,
-            Some(why) => inner.context.without_fence(why, &mut inspection),
-        };
-        let cpu = if host.kvm { crate::provider::short_hash(&capabilities.cpu) } else { "emulated".into() };
-        let memory = if host.freezes == Holds::Memory {
-            format!("qemu={qemu} libvirt={libvirt} {} cpu={cpu} layout={LAYOUT}", host.machine)
-        } else {
-            "disk".into()
-        };
-        inspection.fingerprint =
-            format!("{memory} agent={} cut={}", benchyard_agent::protocol::VERSION, host.outbound == Outbound::Cut);
-        Ok((host, inspection))
-    }
-}
+        let setup = short_hash(format!("{uri} {libvirt} {qemu} {capabilities:?}"));
+        let fails =
+            |trial: Trial, host: &Host| trial.attempt(inner, host, &setup).err().map(|error| format!("{error:#}"));
 
-/// A boot sector that counts down from 100 million, then says `OK` on the serial port. Real KVM
-/// needs a fraction of a second; one that only pretends, by interpreting, needs minutes.
-const COUNTDOWN: [u8; 22] = [
-    0x66, 0xb9, 0x00, 0xe1, 0xf5, 0x05, // mov ecx, 100000000
-    0x66, 0x49, // dec ecx
-    0x75, 0xfc, // jnz back
-    0xba, 0xf8, 0x03, // mov dx, 0x3f8
-    0xb0, b'O', 0xee, // out dx, 'O'
-    0xb0, b'K', 0xee, // out dx, 'K'
-    0xf4, 0xeb, 0xfd, // halt for good
-];
-const PATIENCE: Duration = Duration::from_secs(4);
-
-impl Trials {
-    fn run(inner: &Inner, host: &Host, capabilities: &Capabilities, remote: bool) -> Trials {
-        let no_kvm = match inner.context.settings.accelerator {
+        let no_kvm = match settings.accelerator {
             Some(Accelerator::Kvm) => None,
             Some(Accelerator::Emulation) => Some("the provider's `accelerator` setting says so".into()),
             None if !capabilities.offers_kvm => {
                 Some("the host offers no KVM; check /dev/kvm, its rights, and nested virtualisation".into())
             }
-            None => {
-                let finished = |bench, _: &Domain| {
-                    ensure!(
-                        inner.pool()?.download(&console_part(bench))?.ends_with(b"OK"),
-                        "a trial guest did not run within {PATIENCE:?}"
-                    );
-                    Ok(())
-                };
-                let failure = trial(inner, &Host { kvm: true, ..host.clone() }, finished).err();
-                failure.map(|error| {
-                    format!("KVM is offered but does not work ({error:#}); `accelerator: kvm` insists on it")
-                })
-            }
+            None => fails(Trial::Kvm, &host)
+                .map(|why| format!("KVM is offered but does not work ({why}); `accelerator: kvm` insists on it")),
         };
-        let no_gate = match &capabilities.confinement {
-            _ if remote => Some("the host is remote".into()),
-            Some(model) => {
-                let failure = trial(inner, &Host { outbound: Outbound::Fenced, ..host.clone() }, |_, domain| {
-                    Gates::verify(domain)
-                })
-                .err();
-                failure.map(|error| format!("{model} confines QEMU ({error:#})"))
-            }
-            None => None,
-        };
-        Trials { no_kvm, no_gate }
-    }
-}
-
-/// Starts a tiny VM and waits for `check` to pass.
-fn trial(inner: &Inner, host: &Host, check: impl Fn(BenchId, &Domain) -> Result<()>) -> Result<()> {
-    let bench = BenchId::random();
-    let mut sector = vec![0; 1 << 20];
-    sector[..COUNTDOWN.len()].copy_from_slice(&COUNTDOWN);
-    sector[510..512].copy_from_slice(&[0x55, 0xaa]);
-    let disk = Disk { volume: format!("{bench}.img"), format: Format::Raw, size: sector.len() as u64 };
-    let run = || {
-        inner.pool()?.upload(&disk.volume, disk.size, &sector[..], &Progress::default())?;
-        let detail = serde_json::to_value(Boot { disks: vec![disk.clone()], ..Boot::default() })?;
-        let origin = Origin { holds: Holds::Image, image_digest: String::new(), parts: Vec::new(), detail };
-        let size = Size { cpus: 1, memory: 32 << 20, disk: 0 };
-        inner.create(
-            &Machine { bench, hostname: String::new(), size, network: Network::Outbound, origin, becomes: None },
-            host,
-        )?;
-        let started = Instant::now();
-        loop {
-            match check(bench, &inner.domain(bench)?.context("a trial guest crashed")?) {
-                Err(_) if started.elapsed() < PATIENCE => std::thread::sleep(Duration::from_millis(50)),
-                outcome => return outcome,
-            }
+        host.kvm = no_kvm.is_none();
+        match no_kvm {
+            None => found.findings.push("VMs run under KVM".into()),
+            Some(why) => found.notices.push(format!("VMs are emulated, which is many times slower: {why}")),
         }
-    };
-    let outcome = run();
-    // What is left here, the sweep finds.
-    if let Err(error) = inner.destroy(bench).and_then(|()| inner.pool()?.delete(&disk.volume)) {
-        tracing::warn!("cannot remove a trial VM: {error:#}");
+
+        let no_memory = match (settings.clone_from, capabilities.bars_memory(remote)) {
+            (Some(CloneFrom::Disk), _) => Some("the provider's `clone_from` setting says so".into()),
+            (Some(CloneFrom::Memory), Some(why)) => bail!("`clone_from: memory` can't be had: {why}"),
+            (None, None) => fails(Trial::Memory, &host).map(|why| format!("a trial failed: {why}")),
+            (_, barred) => barred,
+        };
+        host.freezes = if no_memory.is_none() { Holds::Memory } else { Holds::Files };
+        match no_memory {
+            None => found
+                .findings
+                .push("clones resume a snapshot's memory and share its pages, which is the fastest way".into()),
+            Some(why) => found
+                .notices
+                .push(format!("clones boot from a snapshot's disk, which is slower than resuming its memory: {why}")),
+        }
+
+        let no_gate = if remote { Some("the host is remote".into()) } else { fails(Trial::Gate, &host) };
+        host.outbound = no_gate.map_or(Outbound::Fenced, |why| inner.context.without_fence(&why, &mut found));
+
+        let cpu = if host.kvm { short_hash(&capabilities.cpu) } else { "emulated".into() };
+        let frozen = match host.freezes {
+            Holds::Memory => format!("qemu={qemu} libvirt={libvirt} {} cpu={cpu} layout={LAYOUT}", host.machine),
+            Holds::Files | Holds::Image => "disk".into(),
+        };
+        found.fingerprint = format!("{frozen} agent={} {:?}", benchyard_agent::protocol::VERSION, host.outbound);
+        Ok((host, found))
     }
-    outcome
 }
 
 #[cfg(test)]

@@ -10,11 +10,13 @@ mod memory;
 mod monitor;
 mod seed;
 mod storage;
+mod trial;
 
 use std::io::Read;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail};
 use async_trait::async_trait;
@@ -24,7 +26,7 @@ use virt::sys;
 
 use super::image::ImageFile;
 use super::{
-    Context, Holds, Inspection, Inventory, Machine, MachineKind, Origin, Outbound, Owner, Part, Provider, remove_file,
+    Context, Holds, Inspection, Inventory, Machine, MachineKind, Origin, Outbound, Part, Provider, remove_file,
     short_hash,
 };
 use crate::guest::Channel;
@@ -44,8 +46,20 @@ struct Inner {
     control: Connection,
     storage: Storage,
     gates: Gates,
-    host: Mutex<Option<Arc<Host>>>,
+    known: Mutex<Option<Known>>,
 }
+
+/// The last inspection.
+#[derive(Clone)]
+struct Known {
+    host: Arc<Host>,
+    inspection: Inspection,
+    versions: (u32, u32),
+    checked: Instant,
+}
+
+/// Asking for QEMU's version can make libvirt probe it, for seconds.
+const RECHECK_AFTER: Duration = Duration::from_secs(300);
 
 impl Libvirt {
     pub(super) fn new(context: Context) -> Libvirt {
@@ -56,7 +70,7 @@ impl Libvirt {
             control: Connection::new(&uri),
             storage: Storage::new(&context, &uri),
             gates: Gates::new(&context),
-            host: Mutex::default(),
+            known: Mutex::default(),
             context,
         }))
     }
@@ -85,7 +99,32 @@ impl Libvirt {
 
 impl Inner {
     fn host(&self) -> Result<Arc<Host>> {
-        self.host.lock().clone().context("libvirt has not answered yet")
+        Ok(self.known.lock().as_ref().context("libvirt has not answered yet")?.host.clone())
+    }
+
+    /// Trials take seconds, so they are repeated only when libvirt or QEMU has changed.
+    fn inspect(&self) -> Result<Inspection> {
+        std::fs::DirBuilder::new().recursive(true).mode(0o700).create(self.local(""))?;
+        self.gates.renew_policy()?;
+        let (connect, known) = (self.control.get()?, self.known.lock().clone());
+        let libvirt = connect.lib_version()?;
+        if let Some(known) =
+            known.as_ref().filter(|known| known.versions.0 == libvirt && known.checked.elapsed() < RECHECK_AFTER)
+        {
+            return Ok(known.inspection.clone());
+        }
+        let versions = (libvirt, connect.hyp_version()?);
+        let (host, inspection) = match known.filter(|known| known.versions == versions) {
+            Some(known) => (known.host, known.inspection),
+            None => Host::inspect(self).map(|(host, inspection)| (Arc::new(host), inspection))?,
+        };
+        *self.known.lock() = Some(Known { host, inspection: inspection.clone(), versions, checked: Instant::now() });
+        Ok(inspection)
+    }
+
+    fn remove(&self, part: &str) -> Result<()> {
+        remove_file(&self.local(part))?;
+        self.pool()?.delete(part)
     }
 
     fn pool(&self) -> Result<storage::Pool<'_>> {
@@ -149,7 +188,7 @@ impl Inner {
         domain.resume().map_err(connection::plainly)
     }
 
-    fn freeze(&self, machine: &Machine) -> Result<Origin> {
+    fn freeze(&self, machine: &Machine, host: &Host) -> Result<Origin> {
         let snapshot = machine.becomes.context("the machine was not made to be frozen")?;
         let domain = self.domain(machine.bench)?.context("the VM has stopped")?;
         let mut origin = machine.origin.clone();
@@ -161,7 +200,7 @@ impl Inner {
         };
         origin.parts.push(disk.volume.clone());
         boot.disks.insert(0, disk);
-        origin.holds = self.host()?.freezes;
+        origin.holds = host.freezes;
         domain.suspend()?;
         if origin.holds == Holds::Memory {
             memory::save(&domain, &self.local(&memory::state_part(snapshot))).context("cannot save the VM's state")?;
@@ -169,10 +208,6 @@ impl Inner {
             boot.frozen = Some(snapshot);
         }
         domain.destroy()?;
-        if origin.holds == Holds::Memory {
-            // Or a power cut would leave a snapshot that looks whole and isn't.
-            rustix::fs::syncfs(std::fs::File::open(self.storage.folder())?)?;
-        }
         origin.detail = serde_json::to_value(boot)?;
         Ok(origin)
     }
@@ -227,14 +262,7 @@ impl Provider for Libvirt {
     }
 
     async fn inspect(&self) -> Result<Inspection> {
-        self.call(|inner| {
-            std::fs::DirBuilder::new().recursive(true).mode(0o700).create(inner.local(""))?;
-            let (host, inspection) = Host::inspect(inner)?;
-            *inner.host.lock() = Some(Arc::new(host));
-            inner.gates.renew_policy()?;
-            Ok(inspection)
-        })
-        .await
+        self.call(Inner::inspect).await
     }
 
     async fn prepare(&self, image: &Image, progress: &Progress) -> Result<Origin> {
@@ -300,7 +328,15 @@ impl Provider for Libvirt {
 
     async fn freeze(&self, machine: &Machine) -> Result<Origin> {
         let machine = machine.clone();
-        self.call(move |inner| inner.freeze(&machine)).await
+        self.call(move |inner| {
+            let origin = inner.freeze(&machine, &*inner.host()?)?;
+            if origin.holds == Holds::Memory {
+                // Or a power cut would leave a snapshot that looks whole and isn't.
+                rustix::fs::syncfs(std::fs::File::open(inner.storage.folder())?)?;
+            }
+            Ok(origin)
+        })
+        .await
     }
 
     async fn destroy(&self, bench: BenchId) -> Result<()> {
@@ -313,14 +349,7 @@ impl Provider for Libvirt {
 
     async fn remove(&self, part: &Part) -> Result<()> {
         let part = part.clone();
-        self.call(move |inner| {
-            if let Owner::Bench(bench) = part.owner() {
-                inner.gates.remove(bench)?;
-            }
-            remove_file(&inner.local(&part.name))?;
-            inner.pool()?.delete(&part.name)
-        })
-        .await
+        self.call(move |inner| inner.remove(&part.name)).await
     }
 
     async fn close(&self) -> Result<()> {

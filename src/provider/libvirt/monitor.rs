@@ -1,6 +1,6 @@
 //! QEMU's monitor, through libvirt.
 
-use std::ffi::CString;
+use std::ffi::{CString, c_char, c_int, c_uint, c_void};
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::null_mut;
 
@@ -11,6 +11,17 @@ use virt::sys;
 
 use super::connection::plainly;
 
+type WithFiles = unsafe extern "C" fn(
+    sys::virDomainPtr,
+    *const c_char,
+    c_uint,
+    *mut c_int,
+    *mut c_uint,
+    *mut *mut c_int,
+    *mut *mut c_char,
+    c_uint,
+) -> c_int;
+
 pub fn execute(domain: &Domain, command: &str, arguments: Value) -> Result<Value> {
     let request = json!({ "execute": command, "arguments": arguments }).to_string();
     answer(command, &domain.qemu_monitor_command(&request, 0).map_err(plainly)?)
@@ -19,19 +30,15 @@ pub fn execute(domain: &Domain, command: &str, arguments: Value) -> Result<Value
 /// Hands QEMU an open file under a name, so that it needs no right to the file's path.
 pub fn pass(domain: &Domain, name: &str, file: impl AsFd) -> Result<()> {
     let request = CString::new(json!({ "execute": "getfd", "arguments": { "fdname": name } }).to_string())?;
+    // Looked up now, so that the program still starts with a libvirt older than 8.2.
+    // SAFETY: the name is a C string.
+    let symbol = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"virDomainQemuMonitorCommandWithFiles".as_ptr()) };
+    ensure!(!symbol.is_null(), "passing a file to QEMU needs libvirt 8.2 or later");
     let (mut fd, mut reply) = (file.as_fd().as_raw_fd(), null_mut());
-    // SAFETY: every pointer is valid for the call, and libvirt duplicates the descriptor.
+    // SAFETY: the symbol has this type, every pointer is valid for the call, and libvirt duplicates the descriptor.
     let status = unsafe {
-        sys::virDomainQemuMonitorCommandWithFiles(
-            domain.as_ptr(),
-            request.as_ptr(),
-            1,
-            &mut fd,
-            null_mut(),
-            null_mut(),
-            &mut reply,
-            0,
-        )
+        let with_files = std::mem::transmute::<*mut c_void, WithFiles>(symbol);
+        with_files(domain.as_ptr(), request.as_ptr(), 1, &mut fd, null_mut(), null_mut(), &mut reply, 0)
     };
     ensure!(status == 0, "cannot pass a file to QEMU: {}", virt::error::Error::last_error().message());
     // SAFETY: on success `reply` is a C string that is ours to free.

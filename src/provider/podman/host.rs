@@ -26,7 +26,14 @@ pub struct Host {
 #[derive(Deserialize)]
 struct Info {
     host: HostInfo,
+    store: Storage,
     version: Version,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Storage {
+    graph_driver_name: String,
 }
 
 #[derive(Deserialize)]
@@ -66,13 +73,12 @@ pub fn nft() -> Result<PathBuf> {
 
 impl Host {
     pub async fn inspect(context: &Context) -> Result<(Host, Inspection)> {
-        let Info { host, version } =
+        let Info { host, store, version } =
             serde_json::from_str(&podman(&["info", "--format=json"]).await?).context("cannot read `podman info`")?;
         ensure!(
             !host.service_is_remote,
             "this Podman is a client of a remote service; run the server where the containers run"
         );
-        ensure!(find("slirp4netns").is_some(), "slirp4netns is missing; install it");
         let rootless = host.security.rootless;
         let has_cgroups = !rootless || host.cgroup_version == "v2";
         let controls = |name: &str| has_cgroups && host.cgroup_controllers.iter().flatten().any(|has| has == name);
@@ -83,9 +89,7 @@ impl Host {
                 format!("Podman {}, {}", version.version, if rootless { "rootless" } else { "as root" }),
                 "clones start from a snapshot's files, and then start their services".into(),
             ],
-            notices: Vec::new(),
-            no_network: None,
-            unfenced: false,
+            ..Inspection::default()
         };
         if !has_cgroups {
             inspection.notices.push(
@@ -96,11 +100,18 @@ impl Host {
         if !controls("cpu") || !controls("memory") {
             inspection.notices.push("a role's `size` is counted but not enforced; delegate the cpu and memory controllers of cgroup v2 to this user".into());
         }
-        let outbound = match nft() {
-            Ok(_) => Outbound::Fenced,
-            Err(why) => context.without_fence(&why.to_string(), &mut inspection),
+        if store.graph_driver_name == "vfs" {
+            inspection.notices.push("every container copies its whole image, because Podman stores with vfs; set `driver = \"overlay\"` in its storage.conf".into());
+        }
+        let outbound = match (find("slirp4netns"), nft()) {
+            (Some(_), Ok(_)) => Outbound::Fenced,
+            (Some(_), Err(why)) => context.without_fence(&why.to_string(), &mut inspection),
+            (None, _) => {
+                inspection.cut_off("benches get no network, because slirp4netns is missing; install it".into())
+            }
         };
-        inspection.fingerprint += &format!(" systemd={has_cgroups} cut={}", outbound == Outbound::Cut);
+        inspection.fingerprint +=
+            &format!(" systemd={has_cgroups} agent={} {outbound:?}", benchyard_agent::protocol::VERSION);
         let agent = install_agent(context).context("cannot write the agent into the data folder")?;
         let host = Host {
             rootless,

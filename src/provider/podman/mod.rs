@@ -149,6 +149,8 @@ impl Provider for Podman {
         let host = self.host()?;
         let outbound = host.outbound.for_role(machine.network);
         let mut run = Command::new("podman");
+        // Under systemd, this variable makes Podman leave the container's monitor in our unit.
+        run.env_remove("INVOCATION_ID");
         run.args(["run", "--detach", "--pull=never", "--user=0", "--workdir=/", "--no-healthcheck"]);
         run.args(["--name", &self.context.machine_name(machine.bench), "--hostname", &machine.hostname]);
         // Volumes would stay out of the snapshot, and the host's proxy settings may hold a login.
@@ -176,7 +178,7 @@ impl Provider for Podman {
     }
 
     async fn connect(&self, bench: BenchId) -> Result<Channel> {
-        // Nothing reaches the agent before the fence stands.
+        // Until the first connection only the agent runs, so nothing starts before the fence stands.
         if self.host()?.outbound == Outbound::Fenced {
             self.fence(bench).await?;
         }
@@ -208,7 +210,10 @@ impl Provider for Podman {
 
     async fn is_running(&self, bench: BenchId) -> Result<bool> {
         let filter = format!("--filter=name=^{}$", self.context.machine_name(bench));
-        Ok(!podman(&["ps", "--quiet", &filter]).await?.trim().is_empty())
+        Ok(!podman(&["ps", "--quiet", "--all", "--filter=status=running", "--filter=status=paused", &filter])
+            .await?
+            .trim()
+            .is_empty())
     }
 
     async fn console(&self, bench: BenchId) -> Result<Vec<u8>> {
