@@ -42,7 +42,7 @@ pub(crate) fn decode(file: &str, bytes: &[u8]) -> Result<String, Error> {
         let message = "this is not UTF-8; save the file as UTF-8";
         return Err(Error::new(file, (lines + 1, columns + 1), message));
     }
-    Ok(text.replace("\r\n", "\n"))
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// The number of line breaks in `text`, and of characters after the last one.
@@ -61,7 +61,13 @@ pub(crate) fn parse_decoded<T: DeserializeOwned>(file: &str, text: &str) -> Resu
     serde_saphyr::from_str_with_options(text, options()).map_err(|error| {
         let at = error.location();
         let at = at.map_or((1, 1), |at| (at.line() as usize, at.column() as usize));
-        Error::new(file, at, explain(error.original_error()))
+        // It looks like a space, so no other message would make sense.
+        match text.find(":\u{a0}").map(|colon| extent(&text[..=colon])).filter(|(lines, _)| *lines < at.0) {
+            Some((lines, columns)) => {
+                Error::new(file, (lines + 1, columns + 1), "this is a no-break space; type an ordinary one")
+            }
+            None => Error::new(file, at, explain(error.original_error())),
+        }
     })
 }
 
@@ -168,6 +174,16 @@ mod tests {
         for bytes in [text.as_bytes(), &wide] {
             assert_eq!(parse::<Settings>("s", bytes).unwrap().listen, "a\nb\n");
         }
+    }
+
+    #[test]
+    fn odd_line_ends_and_spaces_are_not_misread() {
+        let read = |text: &str| parse::<std::collections::BTreeMap<String, u8>>("f", text.as_bytes());
+        assert_eq!(read("# note\ra: 1\r").unwrap()["a"], 1);
+        assert_eq!(
+            read("a:\u{a0}1\nb: 2").unwrap_err().to_string(),
+            "f:1:3: this is a no-break space; type an ordinary one"
+        );
     }
 
     #[test]

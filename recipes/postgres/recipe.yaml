@@ -5,6 +5,7 @@ attributes:
   postgres: { version: 15, database: test }
 steps:
   - package: [postgresql]
+    timeout: 30m # minutes, on an emulated VM
   - file: /etc/postgresql/{{ postgres.version }}/main/conf.d/bench.conf
     content: |
       # A bench is thrown away, so its data need not survive a power cut.

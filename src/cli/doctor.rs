@@ -1,12 +1,17 @@
 //! `doctor`: tries the lab and each provider. It works under an id of its own, so it can run
 //! beside the server.
 
-use anyhow::Result;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
 
 use super::screen::print;
-use crate::ids::InstallationId;
-use crate::lab::Mirror;
-use crate::provider::{self, Images, Provider};
+use crate::guest::Guest;
+use crate::ids::{BenchId, InstallationId};
+use crate::lab::{ContainerImage, Download, Image, ImageSource, Mirror, Network, Size};
+use crate::progress::Progress;
+use crate::provider::{self, Images, Machine, MachineKind, Provider};
 use crate::settings::Settings;
 
 #[derive(Default)]
@@ -20,7 +25,7 @@ impl Findings {
         print(format_args!("  FAILED  {error:#}"))
     }
 
-    fn lab(&mut self, settings: &Settings, scratch: &std::path::Path) -> Result<()> {
+    fn lab(&mut self, settings: &Settings, scratch: &Path) -> Result<()> {
         let read = || {
             let mirror = Mirror::open(&scratch.join("lab.git"), settings.lab.remote()?)?;
             mirror.catalog(&mirror.fetch()?)
@@ -38,7 +43,7 @@ impl Findings {
         }
     }
 
-    async fn provider(&mut self, provider: &dyn Provider) -> Result<()> {
+    async fn provider(&mut self, provider: &dyn Provider, scratch: &Path) -> Result<()> {
         let inspection = provider.inspect().await;
         match &inspection {
             Ok(found) => {
@@ -46,6 +51,12 @@ impl Findings {
                 print(format_args!("  ok      room for benches of {} in all", found.capacity))?;
                 if found.no_network.is_none() && !found.unfenced {
                     print("  ok      `outbound` networks are fenced off from this host and from each other")?;
+                }
+                if provider.kind() == MachineKind::Container {
+                    match try_container(provider, scratch).await {
+                        Ok(()) => print("  ok      a container starts, and its agent answers")?,
+                        Err(error) => self.fail(error)?,
+                    }
                 }
                 found.notices.iter().try_for_each(|notice| print(format_args!("  notice  {notice}")))?;
                 if let Some(missing) = Images::cannot_bootstrap(provider.kind()).await {
@@ -61,6 +72,29 @@ impl Findings {
     }
 }
 
+/// The agent is static, so an image with nothing in it will do. libvirt's inspection has its own trials.
+async fn try_container(provider: &dyn Provider, scratch: &Path) -> Result<()> {
+    let (file, empty) = (scratch.join("empty.tar"), tempfile::tempdir()?);
+    let mut archive = tar::Builder::new(std::fs::File::create(&file)?);
+    archive.append_dir("etc", &empty).and_then(|()| archive.finish())?;
+    let rootfs = ContainerImage::Rootfs(Download { location: file.display().to_string(), sha256: None });
+    let image = Image { name: "empty".into(), source: ImageSource::ReadyMade { vm: None, container: Some(rootfs) } };
+    let origin = provider.prepare(&image, &Progress::default()).await?;
+    let size = Size { cpus: 1, memory: 64 << 20, disk: 0 };
+    let machine = Machine {
+        bench: BenchId::random(),
+        hostname: "trial".into(),
+        size,
+        network: Network::Outbound,
+        origin,
+        becomes: None,
+    };
+    provider.create(&machine).await?;
+    let greeting =
+        tokio::time::timeout(Duration::from_secs(30), Guest::greet(provider.connect(machine.bench).await?, 0));
+    Ok(greeting.await.context("the agent does not answer")?.context("the agent does not start")?.ping().await?)
+}
+
 pub async fn examine(settings: &Settings) -> Result<u8> {
     let (scratch, mut findings) = (tempfile::tempdir()?, Findings::default());
     print("lab")?;
@@ -74,7 +108,7 @@ pub async fn examine(settings: &Settings) -> Result<u8> {
         provider::open_all(settings, InstallationId::random(), scratch.path(), &Images::new(settings))
     {
         print(format_args!("provider {name}"))?;
-        findings.provider(&*provider).await?;
+        findings.provider(&*provider, scratch.path()).await?;
     }
     Ok(u8::from(findings.failures > 0))
 }

@@ -207,7 +207,10 @@ impl Pool {
             Action::Grant(id) => {
                 let lease =
                     pass.waiting.iter().find(|lease| lease.id == id).context("planned a lease that doesn't wait")?;
-                self.store.grant(lease, &|role| pass.roles.terms(role)).await?;
+                // Whatever came first has woken the loop itself.
+                if !self.store.grant(lease, &|role| pass.roles.terms(role)).await? {
+                    return Ok(());
+                }
                 self.lease_changes.fire(&id);
             }
             Action::Refuse(id, why) => {

@@ -12,7 +12,7 @@ use super::{foreign, text};
 pub(super) fn read(document: &str) -> Result<Report, ParseError> {
     let mut tap = Tap { prove: document.contains("\nFiles="), ..Tap::default() };
     for (index, line) in document.lines().enumerate() {
-        tap.line(line.trim_end()).map_err(|cause| cause.on_line(index + 1))?;
+        tap.line(text::clean(line).trim_end()).map_err(|cause| cause.on_line(index + 1))?;
         if tap.bailed_out {
             break;
         }

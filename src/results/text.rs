@@ -84,7 +84,7 @@ fn cut(text: &str, limit: usize) -> String {
 }
 
 /// Drops ANSI sequences and control characters, which would act on the reader's terminal.
-fn clean(text: &str) -> Cow<'_, str> {
+pub(super) fn clean(text: &str) -> Cow<'_, str> {
     let unwanted = |c: char| c.is_control() && c != '\n' && c != '\t';
     if !text.contains(unwanted) {
         return Cow::Borrowed(text);

@@ -149,8 +149,11 @@ fn doctor_says_what_to_mend() {
     );
     let said = run(yard.local().arg("doctor")).exits(1).out;
     assert!(said.contains("check that libvirtd runs") && said.contains("roles/bad.yaml:1:1"), "{said}");
-    for (flavour, finding) in [(Flavour::Session, "clones resume a snapshot's memory"), (Flavour::Rootless, "rootless")]
-    {
+    for (flavour, finding) in [
+        (Flavour::Session, "clones resume a snapshot's memory"),
+        (Flavour::Rootless, "its agent answers"),
+        (Flavour::Podman, "its agent answers"),
+    ] {
         let said = run(Yard::stopped(flavour, json!({}), &[]).local().arg("doctor")).text();
         assert!(said.contains(finding) && !said.contains("can't be built"), "{said}");
     }

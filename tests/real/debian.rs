@@ -12,7 +12,7 @@ on!(the_starter_lab_does_the_main_job: Libvirt, Podman, Rootless);
 fn the_starter_lab_does_the_main_job(flavour: Flavour) {
     let yard = Yard::start(flavour, &[("roles/web.yaml", WEB)]);
     let tests = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples/shop-tests");
-    let line = format!("run web --upload {} --results 'reports/*.xml' -- python3 -m pytest", tests.display());
+    let line = format!("run web --wait 1h --upload {} --results 'reports/*.xml' -- python3 -m pytest", tests.display());
     // The tests write to the database, so a second pass shows a clean bench.
     for _ in 0..2 {
         assert!(yard.by(&line).says("passed (3 tests: 3 passed)").text().contains("3 passed in"));
@@ -117,4 +117,17 @@ fn a_stock_cloud_image_works_unchanged() {
         key
     });
     assert_ne!(presented[0], presented[1]);
+}
+
+#[test]
+fn a_given_kernel_needs_only_systemd_on_the_disk() {
+    let [disk, kernel, initrd] = ["disk.qcow2", "vmlinuz", "initrd.img"].map(|file| fixture(&format!("cloud/{file}")));
+    let image = format!(
+        "vm: {{ disk: {disk}, kernel: {kernel}, initrd: {initrd}, cmdline: root=/dev/vda1 console=ttyS0 cloud-init=disabled systemd.mask=systemd-networkd-wait-online.service }}"
+    );
+    let yard = Yard::start(
+        Flavour::Libvirt,
+        &[("images/plain.yaml", &image), ("roles/r.yaml", "image: plain\nboot_timeout: 10m")],
+    );
+    yard.by("run r -- sh -ec 'test ! -e /var/lib/cloud/instance; systemctl is-active multi-user.target'").exits(0);
 }

@@ -139,3 +139,23 @@ fn another_image_or_no_snapshot_gives_the_same_role() {
     assert_eq!(yard.by("lease r --image other --json").exits(0).json()["benches"][0]["role"], "r@other");
     yard.by("lease r --image othr").exits(1).says("no image `othr`; did you mean `other`?");
 }
+
+#[test]
+fn an_image_of_podmans_own_is_used_and_left_alone() {
+    let name = "localhost/somebody-elses:1";
+    let import = format!(
+        "podman import -q --change 'ENV FLAVOUR=mint' --change 'USER 1234' {} {name}",
+        crate::support::fixture("tiny/rootfs.tar")
+    );
+    Flavour::Podman.sh(&import).exits(0);
+    let lab = [
+        ("images/own.yaml", &*format!("container: {name}")),
+        ("roles/r.yaml", "image: own"),
+        ("images/none.yaml", "container: localhost/none"),
+    ];
+    let yard = Yard::start(Flavour::Podman, &lab);
+    assert_eq!(yard.by("run r -- sh -c 'echo $FLAVOUR $(id -u)'").text(), "mint 0");
+    yard.by("run r --image none -- true").exits(125).says("cannot get the image localhost/none");
+    drop(yard);
+    Flavour::Podman.sh(&format!("podman image exists {name}")).exits(0);
+}

@@ -56,7 +56,7 @@ impl<'a> Planner<'a> {
 
     pub(super) fn roll_out(&mut self) {
         // Trials first: they are what a finished build has been waiting for.
-        for (role, _) in self.world.roles {
+        for role in self.world.roles.keys() {
             for trial in self.stock(role).snapshots.clone().into_iter().filter(|snapshot| snapshot.state == Trial) {
                 if !self.stock(role).cloning.contains(&trial.id)
                     && self.make_room(&trial.provider, size_of(trial), Claim::Rollout) == Room::Now

@@ -54,7 +54,10 @@ impl Podman {
     async fn pull(&self, reference: &str, progress: &Progress) -> Result<Origin> {
         progress.begin(format_args!("pulling {reference}"));
         // A tag may have moved; without a registry, the copy that is here serves.
-        let pulled = podman(&["pull", "--quiet", "--", reference]).await;
+        let pulled = match reference.starts_with("localhost/") {
+            true => Ok(String::new()),
+            false => podman(&["pull", "--quiet", "--", reference]).await,
+        };
         let id = podman(&["image", "inspect", "--format={{.Id}}", "--", reference]).await;
         let id = id
             .or_else(|missing| pulled.and(Err(missing)))

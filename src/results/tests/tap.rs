@@ -73,3 +73,8 @@ fn proves_output_has_a_stream_for_each_script() {
     assert_eq!(report.aborted, None);
     assert!(read(&format!("{scripts}Result: FAIL\n")).aborted.is_some());
 }
+
+#[test]
+fn colours_hide_no_point() {
+    assert_eq!(outcomes(&read("1..2\n\x1b[32mok 1\x1b[0m\n\x1b[1;31mnot ok\x1b[0m 2\n")), [Passed, Failed]);
+}
