@@ -19,6 +19,8 @@ pub struct Host {
     pub limits_cpus: bool,
     pub limits_memory: bool,
     pub outbound: Outbound,
+    /// What `podman run` needs here, where its defaults would fail.
+    pub runtime_option: Option<&'static str>,
     /// The file that containers mount.
     pub agent: PathBuf,
 }
@@ -45,6 +47,12 @@ struct HostInfo {
     cgroup_controllers: Option<Vec<String>>,
     service_is_remote: bool,
     security: Security,
+    oci_runtime: Runtime,
+}
+
+#[derive(Deserialize)]
+struct Runtime {
+    name: String,
 }
 
 #[derive(Deserialize)]
@@ -80,7 +88,15 @@ impl Host {
             "this Podman is a client of a remote service; run the server where the containers run"
         );
         let rootless = host.security.rootless;
-        let has_cgroups = !rootless || host.cgroup_version == "v2";
+        // crun refuses a host that has controllers in both versions of cgroups.
+        let hybrid = std::fs::read_to_string("/sys/fs/cgroup/unified/cgroup.controllers").is_ok_and(|names| !names.trim().is_empty());
+        let (runtime_option, no_cgroups) = match (rootless, hybrid && host.oci_runtime.name == "crun") {
+            (true, _) => (None, (host.cgroup_version != "v2").then_some("rootless Podman needs cgroup v2")),
+            (false, true) if find("runc").is_some() => (Some("--runtime=runc"), None),
+            (false, true) => (Some("--cgroups=disabled"), Some("crun can't use this host's hybrid cgroups; install runc")),
+            (false, false) => (None, None),
+        };
+        let has_cgroups = no_cgroups.is_none();
         let controls = |name: &str| has_cgroups && host.cgroup_controllers.iter().flatten().any(|has| has == name);
         let mut inspection = Inspection {
             capacity: context.capacity(host.cpus, host.mem_total),
@@ -91,13 +107,9 @@ impl Host {
             ],
             ..Inspection::default()
         };
-        if !has_cgroups {
-            inspection.notices.push(
-                "rootless Podman on cgroup v1 can't run systemd, so the agent supervises each service's ExecStart"
-                    .into(),
-            );
-        }
-        if !controls("cpu") || !controls("memory") {
+        if let Some(why) = no_cgroups {
+            inspection.notices.push(format!("containers get no systemd and no limits, so the agent supervises each service's ExecStart: {why}"));
+        } else if !controls("cpu") || !controls("memory") {
             inspection.notices.push("a role's `size` is counted but not enforced; delegate the cpu and memory controllers of cgroup v2 to this user".into());
         }
         if store.graph_driver_name == "vfs" {
@@ -120,6 +132,7 @@ impl Host {
             limits_cpus: controls("cpu"),
             limits_memory: controls("memory"),
             outbound,
+            runtime_option,
             agent,
         };
         Ok((host, inspection))

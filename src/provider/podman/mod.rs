@@ -155,6 +155,7 @@ impl Provider for Podman {
         // Under systemd, this variable makes Podman leave the container's monitor in our unit.
         run.env_remove("INVOCATION_ID");
         run.args(["run", "--detach", "--pull=never", "--user=0", "--workdir=/", "--no-healthcheck"]);
+        run.args(host.runtime_option);
         run.args(["--name", &self.context.machine_name(machine.bench), "--hostname", &machine.hostname]);
         // Volumes would stay out of the snapshot, and the host's proxy settings may hold a login.
         run.args(["--image-volume=ignore", "--http-proxy=false", "--log-driver=k8s-file", "--log-opt=max-size=1m"]);
