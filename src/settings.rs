@@ -176,7 +176,7 @@ pub struct Images {
     pub debian_sources: Vec<String>,
     pub ca: Option<PathBuf>,
     pub proxy: Option<String>,
-    /// By host name.
+    /// By `HOST` or `HOST:PORT`.
     pub logins: BTreeMap<String, Login>,
 }
 

@@ -114,7 +114,7 @@ fn explain(error: &serde_saphyr::Error) -> String {
             if message.contains("mapping values are not allowed") {
                 return format!("{message}; check the indentation, and quote a value with `: `");
             }
-            message.into_owned()
+            message.replace("string scalar", "text")
         }
     }
 }

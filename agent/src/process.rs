@@ -6,17 +6,18 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::Stdio;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::unix::AsyncFd;
 use tokio::process::{Child, Command};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::frame::{CHUNK, Kind};
 use crate::mask::Mask;
-use crate::protocol::{Exit, Io, Spec, Window};
+use crate::protocol::{Exit, Io, Spec, Status, Window};
 use crate::spool::Spool;
 use crate::{Tried, accounts, watched};
 
@@ -32,6 +33,7 @@ pub struct Process {
     /// Standard input while it is open, and how much of it has been taken.
     input: tokio::sync::Mutex<(Option<AsyncFd<OwnedFd>>, u64)>,
     terminal: Option<OwnedFd>,
+    up_since: watch::Sender<Option<Instant>>,
     stop: CancellationToken,
     ended: CancellationToken,
 }
@@ -113,6 +115,7 @@ impl Process {
             spool: Spool::default(),
             input: (input, 0).into(),
             terminal,
+            up_since: watch::Sender::new(Some(Instant::now())),
             stop: CancellationToken::new(),
             ended: CancellationToken::new(),
         });
@@ -124,13 +127,19 @@ impl Process {
         Ok(process)
     }
 
-    pub fn running(&self) -> bool {
+    pub fn status(&self) -> Option<Status> {
+        self.running().then(|| Status { up_for: self.up_since.borrow().map(|since| since.elapsed()) })
+    }
+
+    fn running(&self) -> bool {
         !self.ended.is_cancelled()
     }
 
     async fn supervise(self: Arc<Self>, mut command: Command, mut child: Child) {
         loop {
+            self.up_since.send_replace(Some(Instant::now()));
             self.wait(&mut child, None).await;
+            self.up_since.send_replace(None);
             let pause = tokio::time::sleep(Duration::from_secs(1));
             match self.stop.run_until_cancelled(pause).await.map(|()| command.spawn()) {
                 Some(Ok(next)) => child = next,
@@ -156,7 +165,12 @@ impl Process {
             // As a shell would: the command failed, not the bench.
             Err(error) => {
                 let missing = error.kind() == io::ErrorKind::NotFound;
-                let cause = if missing { "command not found".into() } else { error.to_string() };
+                let hint = if spec.argv[0].contains(' ') {
+                    "; no shell reads the command, so use `sh -c` for one"
+                } else {
+                    ""
+                };
+                let cause = if missing { format!("command not found{hint}") } else { error.to_string() };
                 self.spool
                     .push(Kind::Stderr, Mask::text(&spec.mask, &format!("{}: {cause}\n", spec.argv[0])).as_bytes());
                 Exit { status: if missing { 127 } else { 126 }, timed_out: false }

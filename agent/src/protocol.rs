@@ -55,8 +55,8 @@ pub enum Request {
         id: String,
         size: Window,
     },
-    /// Replies whether a process with this id is running.
-    Running {
+    /// Replies with the [`Status`] of the process with this id, if there is one that has not ended.
+    Status {
         id: String,
     },
     /// Ends the process's group and drops its output.
@@ -168,6 +168,12 @@ pub enum Io {
 pub struct Window {
     pub rows: u16,
     pub columns: u16,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Status {
+    /// `None` while a supervised process waits to be started again.
+    pub up_for: Option<Duration>,
 }
 
 /// The content of a process's last frame.

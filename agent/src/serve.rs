@@ -69,8 +69,8 @@ impl Agent {
             Request::Resize { id, size } => {
                 reply(to, self.processes.get(&id).and_then(|process| process.resize(size))).await
             }
-            Request::Running { id } => {
-                reply(to, Ok(self.processes.get(&id).is_ok_and(|process| process.running()))).await
+            Request::Status { id } => {
+                reply(to, Ok(self.processes.get(&id).ok().and_then(|process| process.status()))).await
             }
             Request::Stop { id } => {
                 self.processes.stop(&id).await;

@@ -1,7 +1,9 @@
 //! `doctor`: tries the lab and each provider. It works under an id of its own, so it can run
 //! beside the server.
 
+use std::collections::HashMap;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -9,14 +11,16 @@ use anyhow::{Context, Result};
 use super::screen::print;
 use crate::guest::Guest;
 use crate::ids::{BenchId, InstallationId};
-use crate::lab::{ContainerImage, Download, Image, ImageSource, Mirror, Network, Size};
+use crate::lab::{ContainerImage, Download, Image, ImageSource, Mirror, Network, Role, Size};
 use crate::progress::Progress;
-use crate::provider::{self, Images, Machine, MachineKind, Provider};
+use crate::provider::{self, Images, Machine, MachineKind, Provider, Resources};
 use crate::settings::Settings;
 
 #[derive(Default)]
 struct Findings {
     failures: u32,
+    roles: Vec<Arc<Role>>,
+    capacities: HashMap<String, Resources>,
 }
 
 impl Findings {
@@ -37,16 +41,18 @@ impl Findings {
                     catalog.role_names().count(),
                     catalog.commit
                 ))?;
+                self.roles = catalog.role_names().filter_map(|name| catalog.role(name)?.ok()).collect();
                 catalog.problems().iter().try_for_each(|problem| self.fail(problem))
             }
             Err(error) => self.fail(error),
         }
     }
 
-    async fn provider(&mut self, provider: &dyn Provider, scratch: &Path) -> Result<()> {
+    async fn provider(&mut self, name: &str, provider: &dyn Provider, scratch: &Path) -> Result<()> {
         let inspection = provider.inspect().await;
         match &inspection {
             Ok(found) => {
+                self.capacities.insert(name.into(), found.capacity);
                 found.findings.iter().try_for_each(|finding| print(format_args!("  ok      {finding}")))?;
                 print(format_args!("  ok      room for benches of {} in all", found.capacity))?;
                 if found.no_network.is_none() && !found.unfenced {
@@ -104,11 +110,24 @@ pub async fn examine(settings: &Settings) -> Result<u8> {
             findings.fail(error.context(format!("secret {name}")))?;
         }
     }
-    for (name, provider) in
-        provider::open_all(settings, InstallationId::random(), scratch.path(), &Images::new(settings))
-    {
+    let providers = provider::open_all(settings, InstallationId::random(), scratch.path(), &Images::new(settings));
+    for (name, provider) in &providers {
         print(format_args!("provider {name}"))?;
-        findings.provider(&*provider, scratch.path()).await?;
+        findings.provider(name, &**provider, scratch.path()).await?;
+    }
+    let kinds: Vec<_> = providers.iter().map(|(name, provider)| (name.as_str(), provider.kind())).collect();
+    for role in std::mem::take(&mut findings.roles) {
+        let size = Resources::from(role.size);
+        let too_small = |name: &String| findings.capacities.get(name).is_some_and(|capacity| !capacity.holds(size));
+        let fault = match provider::placement(&role, &kinds) {
+            Ok(names) if names.iter().all(too_small) => {
+                format!("it needs {size}; lower its `size` or raise a provider's `capacity`")
+            }
+            Ok(_) => continue,
+            Err(why) => why,
+        };
+        print(format_args!("role {}", role.name))?;
+        findings.fail(fault)?;
     }
     Ok(u8::from(findings.failures > 0))
 }

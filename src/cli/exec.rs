@@ -131,6 +131,9 @@ impl Exec {
         };
         // Ends it if it still runs, and frees its output. A bench that can't be reached has neither.
         _ = client.once(client.request(Method::DELETE, &process).timeout(Duration::from_secs(10))).await;
+        if exit.is_some_and(|exit| exit.timed_out) {
+            super::screen::say("the command timed out");
+        }
         outcome?
             .or(exit.map(|exit| if exit.timed_out { 124 } else { exit.status }))
             .context("the command's output ended without its status")

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use include_dir::{Dir, include_dir};
 
-use super::screen::{print, say};
-use crate::lab::{self, Catalog};
+use super::screen::{print, print_json, say};
+use crate::lab::{self, Catalog, Problem};
 use crate::settings::ProviderKind;
 
 static STARTER: [(&str, Dir); 3] = [
@@ -69,11 +69,18 @@ pub struct Check {
 }
 
 impl Check {
-    pub fn execute(self) -> Result<u8> {
+    pub fn execute(self, json: bool) -> Result<u8> {
         let inner = self.dir.join("lab");
-        let catalog =
-            Catalog::from_dir(if !self.dir.join("roles").exists() && inner.is_dir() { &inner } else { &self.dir })?;
-        catalog.problems().iter().try_for_each(print)?;
+        let dir = if !self.dir.join("roles").exists() && inner.is_dir() { &inner } else { &self.dir };
+        let catalog = Catalog::from_dir(dir)?;
+        let as_json = |Problem { place, message }: &Problem| serde_json::json!({ "file": place.file, "line": place.line, "column": place.column, "message": message });
+        match json {
+            true => print_json(&catalog.problems().iter().map(as_json).collect::<Vec<_>>())?,
+            false => catalog.problems().iter().try_for_each(print)?,
+        }
+        if dir.join("jobs").exists() {
+            say("jobs/ is not read: this version starts runs only through `benchyard run` and the API");
+        }
         let roles = catalog.role_names().count();
         let valid = catalog.role_names().filter(|name| matches!(catalog.role(name), Some(Ok(_)))).count();
         say(match catalog.problems().len() {

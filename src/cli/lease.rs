@@ -38,8 +38,9 @@ pub struct Lease {
 impl Lease {
     pub async fn execute(self, client: &Client, json: bool) -> Result<u8> {
         let Lease { roles, name, image, ttl, wait, require_current } = self;
-        let mut lease: LeaseView =
-            client.post(&["leases"], &LeaseWish { roles, name, image, ttl, wait, require_current }).await?;
+        let mut lease: LeaseView = client
+            .post(&["leases"], &LeaseWish { roles, name, image, ttl, wait, require_current, tentative: true })
+            .await?;
         let (id, mut wait) = (lease.id.to_string(), Wait::default());
         let path = ["leases", &id];
         let mut interrupted = std::pin::pin!(interruption()?);
@@ -54,6 +55,8 @@ impl Lease {
         if lease.state != LeaseState::Active {
             bail!(lease.error.unwrap_or_else(|| format!("lease {id} was {}", word(lease.state))));
         }
+        let confirm = || Ok(client.request(Method::POST, &["leases", &id, "extend"]).json(&ExtensionWish { ttl }));
+        let lease: LeaseView = client.insist(confirm).await?.json().await?;
         for bench in &lease.benches {
             say_if_behind(bench);
             say(format_args!(
@@ -72,9 +75,9 @@ impl Lease {
 pub struct Extend {
     /// Its id or name, or one of its benches'
     lease: String,
-    /// How long it lasts from now; it is never shortened
-    #[arg(long, value_name = "TIME", default_value = "2h")]
-    ttl: Span,
+    /// How long it lasts from now; it is never shortened [default: 2h]
+    #[arg(long, value_name = "TIME")]
+    ttl: Option<Span>,
 }
 
 impl Extend {

@@ -10,7 +10,9 @@ use super::screen::{print, print_json, print_table, say};
 use crate::ids::RunId;
 use crate::moment::Moment;
 use crate::pool::{BenchStatus, LabStatus, PoolStatus, ProviderStatus};
+use crate::store::RunState;
 use crate::units::Span;
+use crate::web::leases::LeaseView;
 use crate::web::runs::{Page, RunView};
 
 /// A state as the API spells it.
@@ -36,6 +38,7 @@ pub async fn pools(client: &Client, json: bool) -> Result<()> {
     let row = |pool: &PoolStatus| {
         let state = match (&pool.error, &pool.building, &pool.short) {
             (_, Some(doing), _) => format!("building {}: {doing}", pool.lab_version.as_deref().unwrap_or_default()),
+            (Some(_), ..) if pool.version.is_some() => "serving, but see below".into(),
             (Some(_), ..) => "broken; see below".into(),
             (_, _, Some(why)) => why.lines().next().unwrap_or_default().into(),
             _ if pool.version.is_none() => "built when first asked for".into(),
@@ -89,6 +92,25 @@ pub async fn benches(client: &Client, json: bool) -> Result<()> {
     )
 }
 
+pub async fn leases(client: &Client, json: bool) -> Result<()> {
+    let leases: Vec<LeaseView> = client.get(&["leases"]).await?;
+    if json {
+        return print_json(&leases);
+    }
+    let row = |lease: LeaseView| {
+        let left = lease.expires_at.map(|at| roughly(at.since(Moment::now())));
+        let benches = lease.benches.iter().map(|bench| bench.name.as_str()).collect::<Vec<_>>().join(" ");
+        [
+            lease.id.to_string(),
+            or_dash(lease.name),
+            word(lease.state),
+            or_dash(left),
+            lease.waiting.map_or(benches, |waiting| waiting.reason),
+        ]
+    };
+    print_table(["LEASE", "NAME", "STATE", "LEFT", "BENCHES"], leases.into_iter().map(row))
+}
+
 #[derive(clap::Args)]
 pub struct Runs {
     #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..=1000))]
@@ -108,7 +130,12 @@ impl Runs {
         let row = |run: RunView| {
             let took = run.started_at.map(|at| Span(run.finished_at.unwrap_or(Moment::now()).since(at)));
             let tests = (run.tests.total > 0).then(|| format!("{}/{}", run.tests.passed, run.tests.total));
-            let command = run.command.join(" ").replace('\n', " ").chars().take(60).collect();
+            let command = shlex::try_join(run.command.iter().map(String::as_str))
+                .unwrap_or_default()
+                .replace('\n', " ")
+                .chars()
+                .take(60)
+                .collect();
             [
                 run.id.to_string(),
                 run.role,
@@ -128,17 +155,31 @@ impl Runs {
 pub struct Logs {
     #[arg(value_name = "RUN|ROLE")]
     of: String,
-    /// Go on until the run is over
+    /// Go on until the run or the build is over
     #[arg(long, short)]
     follow: bool,
 }
 
 impl Logs {
+    async fn of_role(&self, client: &Client) -> Result<()> {
+        let mut shown = String::new();
+        loop {
+            // Asked first, so that the log that follows is complete.
+            let pools: Vec<PoolStatus> = if self.follow { client.get(&["pools"]).await? } else { Vec::new() };
+            let log = client.once(client.request(Method::GET, &["pools", &self.of, "log"])).await?.text().await?;
+            let whole_lines = &log[..log.rfind('\n').map_or(0, |end| end + 1)];
+            whole_lines.strip_prefix(&shown).unwrap_or(whole_lines).lines().try_for_each(print)?;
+            shown = whole_lines.into();
+            if !pools.iter().any(|pool| pool.role == self.of && pool.building.is_some()) {
+                return Ok(());
+            }
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+    }
+
     pub async fn execute(self, client: &Client) -> Result<()> {
         if self.of.parse::<RunId>().is_err() {
-            return print(
-                client.once(client.request(Method::GET, &["pools", &self.of, "log"])).await?.text().await?.trim_end(),
-            );
+            return self.of_role(client).await;
         }
         super::run::follow(client, &self.of, self.follow, false, || ()).await?;
         let run: RunView = client.get(&["runs", &self.of]).await?;
@@ -150,12 +191,15 @@ impl Logs {
 
 pub async fn cancel(client: &Client, id: RunId, json: bool) -> Result<()> {
     let run: RunView = client.call(Method::POST, &["runs", &id.to_string(), "cancel"], &()).await?;
-    say(format_args!("run {id} {}", word(run.state)));
+    let too_late = if run.state == RunState::Cancelled { "" } else { " before it could be cancelled" };
+    say(format_args!("run {id} {}{too_late}", word(run.state)));
     if json { print_json(&run) } else { Ok(()) }
 }
 
 pub async fn rebuild(client: &Client, role: &str) -> Result<()> {
     client.once(client.request(Method::POST, &["pools", role, "rebuild"])).await?;
-    say(format_args!("role {role} is built anew; `benchyard pools` and `benchyard logs {role}` show how far it is"));
+    say(format_args!(
+        "role {role} is due for a new build; `benchyard pools` and `benchyard logs {role}` show how far it is"
+    ));
     Ok(())
 }

@@ -15,6 +15,7 @@ mod serve;
 mod upload;
 
 use anyhow::Result;
+use clap::error::{ContextKind, ErrorKind};
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::ids::RunId;
@@ -27,7 +28,7 @@ use client::Client;
 #[derive(Parser)]
 #[command(name = "benchyard", version)]
 struct Arguments {
-    /// Print data as JSON
+    /// Print lists, leases, runs, problems and counts as JSON
     #[arg(long, global = true)]
     json: bool,
     #[command(subcommand)]
@@ -71,6 +72,8 @@ enum Command {
     Pools,
     /// List all benches
     Benches,
+    /// List the waiting and active leases
+    Leases,
     /// List runs, newest first
     Runs(look::Runs),
     /// Print a run's output, or the log of a role's latest build
@@ -100,7 +103,14 @@ pub fn main() -> u8 {
         .is_some_and(|word| ["run", "exec", "shell", "report"].iter().any(|name| word == *name));
     let arguments = match Arguments::try_parse() {
         Ok(arguments) => arguments,
-        Err(usage) if passes_status && usage.use_stderr() => return usage.print().map_or(ERRORED, |()| ERRORED),
+        Err(usage) if passes_status && usage.use_stderr() => {
+            _ = usage.print();
+            let stray = usage.get(ContextKind::InvalidArg).is_some_and(|word| !word.to_string().starts_with('-'));
+            if usage.kind() == ErrorKind::UnknownArgument && stray {
+                screen::say("a command goes after `--`, and a glob goes in quotes");
+            }
+            return ERRORED;
+        }
         Err(usage) => usage.exit(),
     };
     let mut runtime = match arguments.command {
@@ -125,7 +135,7 @@ pub fn main() -> u8 {
 async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
     let client = Client::new;
     match command {
-        Command::Check(check) => return check.execute(),
+        Command::Check(check) => return check.execute(json),
         Command::Doctor(config) => return doctor::examine(&config.load()?).await,
         Command::Run(run) => return run.execute(&client()?, json).await,
         Command::Lease(lease) => return lease.execute(&client()?, json).await,
@@ -142,6 +152,7 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Release { lease } => lease::release(&client()?, &lease, json).await,
         Command::Pools => look::pools(&client()?, json).await,
         Command::Benches => look::benches(&client()?, json).await,
+        Command::Leases => look::leases(&client()?, json).await,
         Command::Runs(runs) => runs.execute(&client()?, json).await,
         Command::Logs(logs) => logs.execute(&client()?).await,
         Command::Download { run, dir } => run::download(&client()?, run, &dir.unwrap_or(run.to_string().into())).await,

@@ -78,6 +78,9 @@ pub struct Run {
 impl Run {
     pub async fn execute(self, client: &Client, json: bool) -> Result<u8> {
         let upload = self.upload.as_deref().map(Upload::scan).transpose()?.map(Arc::new);
+        if let Some(dir) = &self.download {
+            std::fs::create_dir_all(dir).with_context(|| format!("cannot download into {}", dir.display()))?;
+        }
         let request = RunRequest {
             role: self.role,
             image: self.image,

@@ -76,10 +76,7 @@ impl Purge {
             .iter()
             .filter(|lease| lease.deadline > Moment::now() && lease.slots.iter().any(there))
             .count();
-        ensure!(
-            active == 0 || self.force,
-            "{active} leases are active, and their benches would be lost; --force goes ahead"
-        );
+        ensure!(active == 0 || self.force, "the benches of active leases ({active}) would be lost; --force goes ahead");
         // Records first: whatever is then left, by a failure here, the next server sweeps.
         for name in &names {
             store.forget_provider(name).await?;

@@ -63,6 +63,8 @@ impl Upload {
                 upload.files += usize::from(!metadata.is_dir());
                 upload.bytes += if metadata.is_file() { metadata.len() } else { 0 };
                 upload.entries.push(path.into());
+            } else {
+                upload.left_out.push(format!("{} (not a file)", path.display()));
             }
         }
         upload.left_out.extend(

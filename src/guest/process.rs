@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use benchyard_agent::frame::{self, Frame, Kind};
-use benchyard_agent::protocol::{Exit, Request, Spec, Window};
+use benchyard_agent::protocol::{Exit, Request, Spec, Status, Window};
 use tokio::io::{AsyncRead, AsyncWriteExt};
 
 use super::{Error, Guest, Result, Stream};
@@ -87,8 +87,8 @@ impl Guest {
         self.ask(&Request::Resize { id: id.into(), size }).await
     }
 
-    pub async fn running(&self, id: &str) -> Result<bool> {
-        self.ask(&Request::Running { id: id.into() }).await
+    pub async fn status(&self, id: &str) -> Result<Option<Status>> {
+        self.ask(&Request::Status { id: id.into() }).await
     }
 
     pub async fn stop(&self, id: &str) -> Result<()> {

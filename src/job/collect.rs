@@ -190,7 +190,11 @@ impl<'a> Collector<'a> {
             self.folder.join(prefix).join(relative.with_context(|| format!("it leaves the working folder {WORK}"))?);
         let over = || format!("the run's files are over this server's limit of {} (`runs.max_artifacts`)", self.limit);
         ensure!(self.taken.load(Ordering::Relaxed).saturating_add(entry.size) <= self.limit.0, over());
-        let mut pieces = std::pin::pin!(self.guest.read(&format!("{WORK}/{}", entry.path)).await?);
+        let opened = self.guest.read(&format!("{WORK}/{}", entry.path)).await;
+        let misnamed =
+            entry.path.contains(char::REPLACEMENT_CHARACTER) && matches!(opened, Err(guest::Error::Refused(_)));
+        ensure!(!misnamed, "its name is not UTF-8; rename it, or pack it into an archive");
+        let mut pieces = std::pin::pin!(opened?);
         std::fs::create_dir_all(target.parent().unwrap_or(&self.folder))?;
         let copy = async {
             let mut file = tokio::io::BufWriter::with_capacity(

@@ -22,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 use crate::ids::RunId;
 use crate::moment::Moment;
 use crate::pool::{LeaseRequest, Pool, Refusal};
-use crate::store::{Run, RunState};
+use crate::store::{LeaseState, Run, RunState};
 pub use folder::{RunFile, RunFolders, inside};
 pub use outcomes::TestOutcome;
 pub use request::{Order, RunRequest, check_command};
@@ -75,8 +75,8 @@ impl Runs {
         let (new_lease, lease, slot) = match &request.lease {
             Some(reference) => {
                 let lease = self.pool.find_lease(reference).await?;
+                ensure!(lease.state == LeaseState::Active, lease.inactive());
                 let slot = request.slot_in(&lease, reference)?;
-                lease.leased(slot)?;
                 (None, lease.id, slot)
             }
             None => {

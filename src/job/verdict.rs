@@ -9,6 +9,7 @@ use crate::store::{Run, RunState};
 /// The exit status for every fault of ours.
 pub const ERRORED: u8 = 125;
 const TIMED_OUT: u8 = 124;
+const KILLED: u8 = 128 + 9;
 
 pub enum Ending {
     /// Benchyard or the bench failed.
@@ -52,6 +53,11 @@ pub fn verdict(ending: &Ending, results: &Results) -> (RunState, u8, Option<Stri
         Ending::Fault(why) => (RunState::Errored, ERRORED, why.clone()),
         Ending::Cancelled(why) => (RunState::Cancelled, ERRORED, why.clone()),
         Ending::Exited(Exit { timed_out: true, .. }) => (RunState::Failed, TIMED_OUT, "the command timed out".into()),
+        Ending::Exited(Exit { status: KILLED, .. }) => (
+            RunState::Failed,
+            KILLED,
+            "the command was killed, as happens when the role's `size.memory` runs out".into(),
+        ),
         &Ending::Exited(Exit { status: status @ 1.., .. }) => {
             (RunState::Failed, status, format!("the command exited with status {status}"))
         }

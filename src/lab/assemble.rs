@@ -8,6 +8,7 @@ use super::dry_run::{self, DryRun};
 use super::fields::Report;
 use super::graph::Walk;
 use super::library::{Entry, Library};
+use super::model::ImageSource;
 use super::role::RoleFile;
 use super::{Image, PoolSize, Problem, Role, reads, version};
 
@@ -48,6 +49,19 @@ pub fn role(
     });
     problems.extend(image.iter().flat_map(|image| image.problems.iter().cloned()));
     let image = image.and_then(|image| image.value.clone());
+
+    if let (Some(image), Some(named), None) = (&image, &file.image, swap)
+        && let ImageSource::ReadyMade { vm, container } = &image.source
+        && let Some(lacking) = [("vm", vm.is_none()), ("container", container.is_none())]
+            .into_iter()
+            .find_map(|(kind, lacks)| lacks.then_some(kind))
+        && file.runs_on == [lacking]
+    {
+        problems.push(named.place.problem(format!(
+            "the role runs on `{lacking}`, but image `{}` has no `{lacking}`; add one, or change `runs_on`",
+            image.name
+        )));
+    }
 
     let mut attributes = Attributes::new();
     let defaults = recipes.order.iter().map(|recipe| &recipe.attributes);

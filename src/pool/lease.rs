@@ -43,7 +43,7 @@ impl Lease {
             .position(|slot| slot.name == reference || slot.bench.is_some_and(|bench| bench.to_string() == reference))
     }
 
-    fn inactive(&self) -> Refusal {
+    pub fn inactive(&self) -> Refusal {
         match self.state {
             LeaseState::Waiting | LeaseState::Active => {
                 Refusal::Conflict(format!("lease {} is still waiting for its benches", self.id))
@@ -68,6 +68,11 @@ impl Pool {
             ))
         );
         Ok(())
+    }
+
+    pub fn ttl_or_default(&self, ttl: Option<Span>) -> Result<Duration> {
+        let ttl = ttl.map_or(Duration::from_secs(7200).min(self.settings.leases.max_ttl.0), |ttl| ttl.0);
+        self.check_ttl("a time to live", ttl).map(|()| ttl)
     }
 
     /// Checks a request, and names its slots.
@@ -121,7 +126,6 @@ impl Pool {
     }
 
     pub async fn lease(&self, request: LeaseRequest) -> Result<Lease> {
-        self.check_ttl("a time to live", request.ttl)?;
         let new = self.draft_lease(request).await?;
         self.store.open_lease(&new, &self.terms()).await?;
         self.wake();
@@ -155,7 +159,6 @@ impl Pool {
 
     /// Makes a lease last `ttl` from now, or leaves it if it lasts longer already.
     pub async fn extend(&self, id: LeaseId, ttl: Duration) -> Result<Lease> {
-        self.check_ttl("a time to live", ttl)?;
         let extended = self.store.extend(id, Moment::now() + ttl).await?;
         let lease = self.lease_by_id(id).await?;
         ensure!(extended, lease.inactive());

@@ -103,10 +103,12 @@ impl Pool {
         let started = Instant::now();
         match self.try_make(bench, snapshot, work).await {
             Ok(guest) => {
+                if snapshot.state == SnapshotState::Trial {
+                    work.progress.log("the first bench is ready; this version now serves");
+                }
                 self.offer(bench, &guest, self.store.bench_ready(bench, snapshot)).await?;
                 info!(%bench, role = snapshot.role, version = snapshot.version, took = ?started.elapsed(), "warm");
                 if snapshot.state == SnapshotState::Trial {
-                    work.progress.log("the first bench is ready; this version now serves");
                     self.site(&snapshot.provider)?.sweep_soon.notify_one();
                 }
                 Ok(())

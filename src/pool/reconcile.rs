@@ -17,7 +17,7 @@ use crate::ids::{BenchId, SnapshotId};
 use crate::lab::Role;
 use crate::moment::Moment;
 use crate::progress::Progress;
-use crate::provider::{MachineKind, Resources};
+use crate::provider::placement;
 use crate::store::{BenchState, Lease, LeaseState, Snapshot, SnapshotState};
 
 /// Changes wake the loop. This catches what nothing announces, such as a snapshot's age.
@@ -120,7 +120,7 @@ impl Pool {
     fn want(&self, wanted: Wanted) -> Want {
         let build = |(role, _): (Arc<Role>, _)| Build {
             version: role.version.clone(),
-            size: Resources { cpus: role.size.cpus.into(), memory: role.size.memory as i64 },
+            size: role.size.into(),
             pool: role.pool,
             sites: self.sites_for(&role),
             rebuild_every: role.rebuild_every,
@@ -129,42 +129,8 @@ impl Pool {
         Want { build: wanted.valid.map(build), problems: wanted.problems }
     }
 
-    /// The providers that `runs_on` names; without it, VMs if image and server offer them.
     pub(super) fn sites_for(&self, role: &Role) -> Result<Vec<String>, String> {
-        let able = || self.sites.values().filter(|site| site.provider.kind().can_run(&role.image));
-        let has_vms = able().any(|site| site.provider.kind() == MachineKind::Vm);
-        let default = [if has_vms { "vm" } else { "container" }.to_owned()];
-        let mut names = Vec::new();
-        for wish in if role.runs_on.is_empty() { &default[..] } else { &role.runs_on } {
-            let fresh: Vec<_> = able()
-                .filter(|site| {
-                    (site.name == *wish || site.provider.kind().word() == wish) && !names.contains(&site.name)
-                })
-                .collect();
-            names.extend(fresh.into_iter().map(|site| site.name.clone()));
-        }
-        if !names.is_empty() {
-            return Ok(names);
-        }
-        let offered: Vec<_> = [MachineKind::Vm, MachineKind::Container]
-            .into_iter()
-            .filter(|kind| kind.can_run(&role.image))
-            .map(MachineKind::word)
-            .collect();
-        let providers: Vec<_> =
-            self.sites.values().map(|site| format!("{} ({})", site.name, site.provider.kind().word())).collect();
-        let wishes = if role.runs_on.is_empty() {
-            String::new()
-        } else {
-            format!("its `runs_on` is {}, ", role.runs_on.join(" or "))
-        };
-        Err(format!(
-            "no provider can run role {}: {wishes}image {} is for {}, and the server has {}",
-            role.name,
-            role.image.name,
-            offered.join(" or "),
-            providers.join(", ")
-        ))
+        placement(role, &self.sites.values().map(|site| (site.name.as_str(), site.provider.kind())).collect::<Vec<_>>())
     }
 
     async fn act(self: &Arc<Self>, action: Action, pass: &Pass) -> Result<()> {

@@ -40,7 +40,7 @@ impl Site {
             name,
             provider,
             epoch,
-            health: Mutex::new(Err("it is being tried".into())),
+            health: Mutex::new(Err("the server has just started, and is finding out what it can do".into())),
             sweep_soon: Notify::new(),
             preparing: RwLock::default(),
         }

@@ -98,6 +98,9 @@ impl Pool {
             if snapshot.state == SnapshotState::Serving {
                 pool.version = Some(snapshot.version.clone());
             }
+            if matches!(snapshot.state, SnapshotState::Building | SnapshotState::Trial) {
+                pool.building = Some("starting".into());
+            }
             let error = snapshot
                 .error
                 .as_ref()

@@ -4,6 +4,7 @@
 mod fence;
 mod image;
 mod libvirt;
+mod placement;
 mod podman;
 mod program;
 
@@ -20,6 +21,7 @@ use crate::lab::{Image, ImageSource, Network, Size};
 use crate::progress::Progress;
 use crate::settings::{self, ProviderKind, Settings};
 pub use image::Images;
+pub use placement::placement;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MachineKind {
@@ -49,6 +51,22 @@ pub struct Resources {
     pub cpus: i64,
     /// In bytes.
     pub memory: i64,
+}
+
+impl Resources {
+    pub fn holds(self, size: Resources) -> bool {
+        self.cpus >= size.cpus && self.memory >= size.memory
+    }
+
+    pub fn plus(self, size: Resources, times: i64) -> Resources {
+        Resources { cpus: self.cpus + size.cpus * times, memory: self.memory + size.memory * times }
+    }
+}
+
+impl From<Size> for Resources {
+    fn from(size: Size) -> Resources {
+        Resources { cpus: size.cpus.into(), memory: size.memory as i64 }
+    }
 }
 
 impl std::fmt::Display for Resources {

@@ -19,6 +19,7 @@ use crate::provider::MachineKind;
 use crate::settings::Settings;
 use crate::units::Span;
 use command::Shell;
+use service::Service;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Outcome {
@@ -112,36 +113,44 @@ impl<'a> Applier<'a> {
     pub async fn build(&self) -> Result<()> {
         let started = Instant::now();
         let count = self.apply(|step| !step.each_bench).await?;
-        self.progress.log(format_args!("applied {count} steps in {:.3}s", started.elapsed().as_secs_f64()));
+        let plural = if count == 1 { "" } else { "s" };
+        self.progress.log(format_args!("applied {count} step{plural} in {:.3}s", started.elapsed().as_secs_f64()));
+        // Only now, because a service may need what a later step sets up.
+        for (step, service) in self.services(is_frozen_service)? {
+            service
+                .confirm()
+                .await
+                .with_context(|| format!("step `service {}` at {} failed", service.name, step.place))?;
+        }
         Ok(())
+    }
+
+    /// The chosen steps' services that apply to this bench.
+    fn services(&self, chosen: impl Fn(&Step) -> bool) -> Result<Vec<(&'a Step, Service<'a>)>> {
+        let with_service = |step| Ok(self.service_of(step)?.map(|service| (step, service)));
+        steps(self.role).filter(|step| chosen(step)).map(with_service).filter_map(Result::transpose).collect()
     }
 
     /// For a snapshot that will keep only files: they are whole once no service writes to them.
     pub async fn stop_services(&self) -> Result<()> {
-        for step in steps(self.role).rev().filter(|step| is_frozen_service(step)) {
-            if let Some(service) = self.service_of(step)? {
-                service.stop().await.with_context(|| format!("cannot stop the service of {}", step.place))?;
-            }
+        for (_, service) in self.services(is_frozen_service)?.iter().rev() {
+            service.stop().await.with_context(|| format!("cannot stop service {}", service.name))?;
         }
         Ok(())
     }
 
     /// For a clone of a snapshot that kept only files.
     pub async fn start_services(&self) -> Result<()> {
-        for step in steps(self.role).filter(|step| is_frozen_service(step)) {
-            if let Some(service) = self.service_of(step)? {
-                self.reported(step, &format!("start {}", service.name), service.resume()).await?;
-            }
+        for (step, service) in self.services(is_frozen_service)? {
+            self.reported(step, &format!("start {}", service.name), service.resume()).await?;
         }
         Ok(())
     }
 
     /// What every bench does once it has its identity, until it is ready.
     pub async fn finish_clone(&self) -> Result<()> {
-        for step in steps(self.role).filter(|step| restarts_on_clone(step)) {
-            if let Some(service) = self.service_of(step)? {
-                self.reported(step, &format!("restart {}", service.name), service.restart()).await?;
-            }
+        for (step, service) in self.services(restarts_on_clone)? {
+            self.reported(step, &format!("restart {}", service.name), service.restart()).await?;
         }
         self.apply(|step| step.each_bench).await?;
         self.await_ready(self.role.ready_timeout).await
@@ -161,7 +170,12 @@ impl<'a> Applier<'a> {
                 return Ok(());
             }
             if started.elapsed() + pause >= patience {
-                bail!("`{command}` ({}) did not pass within {}: {}", ready.place, Span(patience), ran.failure());
+                let mut error =
+                    format!("`{command}` ({}) did not pass within {}: {}", ready.place, Span(patience), ran.failure());
+                for (_, service) in self.services(|_| true)? {
+                    error += &format!("\n{}", service.last_words().await?);
+                }
+                bail!(error);
             }
             tokio::time::sleep(pause).await;
             pause = (pause * 2).min(Duration::from_secs(1));

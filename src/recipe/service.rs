@@ -1,11 +1,17 @@
 //! The `service` and `restart` steps. A service is systemd's, or else the agent supervises it.
 
-use anyhow::{Context, Result};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
 use benchyard_agent::protocol::{Access, Io, Spec};
 
 use super::Outcome;
 use super::command::Shell;
 use super::unit::{self, Unit};
+use crate::progress::{Progress, Tail};
+
+/// A service that has run for this long has started.
+const STEADY: Duration = Duration::from_millis(500);
 
 pub struct Service<'a> {
     pub name: String,
@@ -63,7 +69,7 @@ impl Service<'_> {
         if self.is_systemds() {
             return self.systemctl("ensure").await;
         }
-        if self.shell.guest.running(&self.process()).await? {
+        if self.shell.guest.status(&self.process()).await?.is_some() {
             return Ok(Outcome::Unchanged);
         }
         self.supervise().await
@@ -87,6 +93,33 @@ impl Service<'_> {
             true => self.systemctl("stop").await.map(drop),
             false => Ok(self.shell.guest.stop(&self.process()).await?),
         }
+    }
+
+    /// Fails for a supervised service that keeps ending. systemd's own have answered for themselves.
+    pub async fn confirm(&self) -> Result<()> {
+        let started = Instant::now();
+        while let Some(status) = self.shell.guest.status(&self.process()).await? {
+            if status.up_for.is_some_and(|up_for| up_for >= STEADY) {
+                break;
+            }
+            ensure!(started.elapsed() < 20 * STEADY, "it keeps ending; {}", self.last_words().await?);
+            tokio::time::sleep(STEADY / 5).await;
+        }
+        Ok(())
+    }
+
+    pub async fn last_words(&self) -> Result<String> {
+        let (script, argument) = match self.is_systemds() {
+            true => (r#"journalctl --no-pager --quiet --output=cat --lines=8 --unit="$1""#, self.name.clone()),
+            false => (r#"tail -n 8 "$1""#, self.log()),
+        };
+        let quiet = Shell { log: Progress::default(), ..self.shell.as_root() };
+        let log = quiet.run(script, &[&argument]).await?.stdout;
+        Ok(if log.is_empty() {
+            format!("service {} has logged nothing", self.name)
+        } else {
+            format!("the log of service {} ends with:{}", self.name, Tail::of(&log))
+        })
     }
 
     async fn supervise(&self) -> Result<Outcome> {

@@ -67,6 +67,8 @@ impl Store {
         let mut tx = self.begin().await?;
         for step in [
             "UPDATE snapshots SET state = 'retired' WHERE state = 'building'",
+            // New settings may have mended them.
+            "UPDATE snapshots SET retry_at = 0 WHERE state IN ('serving', 'failed')",
             "UPDATE benches SET state = 'destroying' WHERE state IN ('building', 'starting')",
             "UPDATE benches SET state = 'unchecked' WHERE state = 'warm'",
         ] {

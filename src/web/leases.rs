@@ -41,13 +41,17 @@ pub struct LeaseWish {
     /// Waits or fails rather than take a version that is behind the lab.
     #[serde(default)]
     pub require_current: bool,
+    /// The benches are held for `runs.heartbeat` only, until the client confirms by extending. So a
+    /// client that dies in the queue takes no bench for long.
+    #[serde(default)]
+    pub tentative: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ExtensionWish {
-    /// Counted from now. A lease is never shortened.
-    pub ttl: Span,
+    /// Counted from now. A lease is never shortened. Default: 2h.
+    pub ttl: Option<Span>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -103,8 +107,11 @@ async fn create_lease(
     Extension(Caller(owner)): Extension<Caller>,
     Json(wish): Json<LeaseWish>,
 ) -> Reply<(StatusCode, Json<LeaseView>)> {
-    let LeaseWish { roles, name, image, ttl, wait, require_current } = wish;
-    let ttl = ttl.map_or(Duration::from_secs(7200).min(app.pool.settings.leases.max_ttl.0), |ttl| ttl.0);
+    let LeaseWish { roles, name, image, ttl, wait, require_current, tentative } = wish;
+    let mut ttl = app.pool.ttl_or_default(ttl)?;
+    if tentative {
+        ttl = ttl.min(app.pool.settings.runs.heartbeat.0);
+    }
     let wait = wait.map_or(Duration::from_secs(600), |wait| wait.0);
     let lease = app.pool.lease(LeaseRequest { roles, name, image, owner, ttl, wait, require_current }).await?;
     Ok((StatusCode::CREATED, Json(view(&app.pool, lease))))
@@ -117,6 +124,7 @@ async fn list_leases(State(app): State<App>) -> Reply<Json<Vec<LeaseView>>> {
 }
 
 #[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
 struct Poll {
     /// Holds the answer back while the lease is waiting, for at most this long and one minute.
     wait: Option<Span>,
@@ -153,6 +161,6 @@ async fn extend(
     Path(reference): Path<String>,
     Json(wish): Json<ExtensionWish>,
 ) -> Reply<Json<LeaseView>> {
-    let lease = app.pool.extend(app.pool.find_lease(&reference).await?.id, wish.ttl.0).await?;
+    let lease = app.pool.extend(app.pool.find_lease(&reference).await?.id, app.pool.ttl_or_default(wish.ttl)?).await?;
     Ok(Json(view(&app.pool, lease)))
 }

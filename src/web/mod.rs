@@ -58,8 +58,11 @@ fn router(app: App) -> Router {
     api.route_layer(middleware::from_fn_with_state(app.clone(), authenticate))
         .route(&format!("{API}/openapi.json"), get(async move || Json(document)))
         .route("/healthz", get("ok\n"))
-        .fallback(async || {
-            Error::new(StatusCode::NOT_FOUND, format!("there is nothing here; {API}/openapi.json describes the API"))
+        .fallback(async |uri: axum::http::Uri| {
+            Error::new(
+                StatusCode::NOT_FOUND,
+                format!("there is nothing at {}; {API}/openapi.json describes the API", uri.path()),
+            )
         })
         .layer(middleware::map_response(error::as_json))
         .with_state(app)

@@ -115,6 +115,7 @@ async fn create_run(
 }
 
 #[derive(Debug, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
 pub struct Page {
     /// Default 50, at most 1,000.
     pub limit: Option<u32>,
@@ -163,6 +164,7 @@ async fn cancel(State(app): State<App>, Path(at): Path<RunPath>) -> Reply<Json<R
 }
 
 #[derive(Debug, Default, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
 pub struct LogWish {
     /// Stays open until the run has its verdict.
     pub follow: Option<bool>,
@@ -192,6 +194,7 @@ async fn run_log(State(app): State<App>, Path(at): Path<RunPath>, Query(wish): Q
 }
 
 #[derive(Debug, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
 pub struct TestFilter {
     /// Only the tests that failed or errored.
     pub failed: Option<bool>,

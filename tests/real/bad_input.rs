@@ -26,6 +26,8 @@ fn each_fault_is_named_and_the_rest_keeps_working(flavour: Flavour) {
         ("roles/hangs.yaml", tiny("recipes: hang")),
         ("recipes/hang/recipe.yaml", "steps:\n  - run: echo waiting for a lock; sleep 600\n    timeout: 1s".into()),
         ("roles/unready.yaml", tiny("ready: echo refused; false\nready_timeout: 1s")),
+        ("roles/crashes.yaml", tiny("recipes: crash")),
+        ("recipes/crash/recipe.yaml", "steps: [{ service: app, command: /nope }]".into()),
         ("roles/elsewhere.yaml", tiny("runs_on: cluster")),
         ("roles/greedy.yaml", tiny("recipes: greedy")),
         ("recipes/greedy/recipe.yaml", "steps: [{ run: env, secrets: KEY }]".into()),
@@ -41,12 +43,14 @@ fn each_fault_is_named_and_the_rest_keeps_working(flavour: Flavour) {
         ("no-suite", "building the Debian bookwyrm image failed"),
         ("hangs", "recipes/hang/recipe.yaml:2:5 failed: it did not end within 1s\n  | waiting for a lock"),
         ("unready", "did not pass within 1s: exit status 1\n  | refused"),
+        ("crashes", "it keeps ending; the log of service app ends with:\n  | sh: /nope: not found"),
         ("elsewhere", "no provider can run role elsewhere"),
         ("greedy", "the server has no secret KEY"),
         ("good --artifacts ../etc/passwd", "leaves the working folder"),
         ("good --results /etc/*.xml", "leaves the working folder"),
         ("good --results '['", "is not a glob"),
         ("good --timeout 90", "90"),
+        ("good echo", "goes after `--`"),
         ("good --upload nowhere", "cannot upload nowhere"),
     ] {
         yard.by(&format!("run {arguments} -- true")).exits(125).says(cause);

@@ -145,10 +145,11 @@ fn doctor_says_what_to_mend() {
     let yard = Yard::stopped(
         Flavour::Libvirt,
         json!({ "here": { "uri": "qemu+unix:///system?socket=/no/socket" } }),
-        &[("roles/bad.yaml", "imag: tiny")],
+        &[("roles/bad.yaml", "imag: tiny"), ("roles/lost.yaml", "image: tiny\nruns_on: container")],
     );
     let said = run(yard.local().arg("doctor")).exits(1).out;
     assert!(said.contains("check that libvirtd runs") && said.contains("roles/bad.yaml:1:1"), "{said}");
+    assert!(said.contains("no provider can run role lost"), "{said}");
     for (flavour, finding) in [
         (Flavour::Session, "clones resume a snapshot's memory"),
         (Flavour::Rootless, "its agent answers"),
@@ -166,6 +167,6 @@ fn a_provider_with_benches_cannot_just_vanish_from_the_settings() {
     let settings = fs::read_to_string(yard.path("benchyard.yaml")).unwrap();
     fs::write(yard.path("renamed.yaml"), settings.replace("\"here\"", "\"there\"")).unwrap();
     run(yard.local().args(["serve", "--config", "renamed.yaml"])).exits(1).says("provider here still has benches");
-    run(yard.local().args(["purge", "--provider", "here"])).exits(1).says("1 leases are active");
+    run(yard.local().args(["purge", "--provider", "here"])).exits(1).says("active leases (1) would be lost");
     assert_eq!(yard.machines().len(), 1);
 }

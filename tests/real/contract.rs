@@ -82,7 +82,7 @@ fn contract(flavour: Flavour) {
         let provider = open(ours);
         provider.inspect().await.unwrap();
         let again = Guest::greet(provider.connect(one.bench).await.unwrap(), 2).await.unwrap();
-        assert!(again.running("kept").await.unwrap());
+        assert!(again.status("kept").await.unwrap().is_some());
         let mut listed = provider.list().await.unwrap();
         listed.machines.sort();
         assert_eq!(listed.machines, [one.bench.min(two.bench), one.bench.max(two.bench)]);

@@ -19,6 +19,7 @@ fn promise_5_whoever_waits_is_told_why_and_where(flavour: Flavour) {
     let third = yard.background("run r -- true");
     until("second place", || third.said(), |said| said.contains("number 2 in the queue): role r is at its `max`"));
     assert_eq!(yard.pool("r")["waiting"], 2);
+    assert!(yard.by("leases").text().contains("second  waiting"));
     yard.by("lease r --wait 200ms").exits(1).says("gave up waiting: role r is at its `max`");
 
     yard.by("release first").exits(0);
@@ -81,6 +82,14 @@ fn a_killed_or_interrupted_client_frees_its_bench(flavour: Flavour) {
         yard.assert_no_leak(1);
     }
     yard.sh("stages", "! pidof sleep").exits(0);
+    // Nor does one that dies in the queue get to keep a bench.
+    yard.push(&[("roles/single.yaml", &tiny("pool: { max: 1 }"))]);
+    yard.by("lease single --name first").exits(0);
+    let waiter = yard.background("lease single --name dead");
+    until("it waiting", || waiter.said(), |said| said.contains("in the queue"));
+    drop(waiter);
+    yard.by("release first").exits(0);
+    until("its lease's end", || yard.get("leases/dead"), |lease| lease["state"] == "expired");
     // A client that lives keeps a run that is quiet for longer.
     yard.by("run r -- sleep 6").exits(0);
 }

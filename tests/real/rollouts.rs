@@ -26,6 +26,7 @@ fn promise_3_a_change_rolls_out_with_no_gap(flavour: Flavour) {
     let old = yard.pool("r")["version"].clone();
     yard.push(&[(RECIPE, &release(2, "  - run: GATE"))]);
     let build = yard.gate.hold();
+    let log = yard.background("logs r --follow");
 
     assert_eq!(yard.by("run r -- cat /release").says("behind the lab").text(), "1");
     until("the old version refilled", || yard.pool("r"), |pool| pool["warm"] == 2);
@@ -41,6 +42,7 @@ fn promise_3_a_change_rolls_out_with_no_gap(flavour: Flavour) {
         pool
     };
     until("the new version", look, |pool| pool["version"] != old);
+    assert!(log.finish().text().ends_with("this version now serves"));
     for _ in 0..3 {
         let ran = yard.by("run r -- cat /release");
         assert!(!ran.err.contains("behind"), "{}", ran.err);

@@ -1,16 +1,7 @@
 //! A provider's capacity, as a plan spends it.
 
 use crate::provider::Resources;
-
-impl Resources {
-    pub(super) fn holds(self, size: Resources) -> bool {
-        self.cpus >= size.cpus && self.memory >= size.memory
-    }
-
-    pub(super) fn plus(self, size: Resources, times: i64) -> Resources {
-        Resources { cpus: self.cpus + size.cpus * times, memory: self.memory + size.memory * times }
-    }
-}
+use crate::units::ByteSize;
 
 pub struct Ledger {
     pub capacity: Resources,
@@ -34,6 +25,25 @@ impl Ledger {
 
     pub fn has_room(&self, size: Resources) -> bool {
         !self.held && self.free.holds(size)
+    }
+
+    /// Why there is no room for a bench of this size.
+    pub fn shortage(&self, size: Resources) -> String {
+        let (taken, capacity) = (self.capacity.plus(self.soon, -1), self.capacity);
+        let [memory_taken, memory] = [taken.memory, capacity.memory].map(|bytes| ByteSize(bytes as u64));
+        if self.soon.cpus < size.cpus {
+            format!(
+                "benches have {} of its {} CPUs, and this one needs {}; release one, or raise its `capacity.cpus`",
+                taken.cpus, capacity.cpus, size.cpus
+            )
+        } else if self.soon.memory < size.memory {
+            format!(
+                "benches have {memory_taken} of its {memory}, and this one needs {}; release one",
+                ByteSize(size.memory as u64)
+            )
+        } else {
+            "what is free is kept for an earlier, larger request".into()
+        }
     }
 
     pub fn count_build(&mut self, size: Resources) {

@@ -102,7 +102,7 @@ impl<'a> Planner<'a> {
     fn source(&self, role: &str, build: &Build, site: &'a str, need: Need) -> Result<Source<'a>, Supply> {
         let offer = match &self.world.sites[site] {
             Ok(offer) => offer,
-            Err(why) => return Err(Supply::Waits(format!("provider {site} is not available: {why}"))),
+            Err(why) => return Err(Supply::Waits(format!("provider {site} is not ready: {why}"))),
         };
         let told = |failed: &Snapshot, what: &str| {
             let pause = std::time::Duration::from_secs(failed.retry_at.since(self.world.now).as_secs() + 1);
@@ -195,10 +195,7 @@ impl<'a> Planner<'a> {
         }
         let (site, size) = place(&source);
         match (self.make_room(site, size, if need == Need::Warm { Claim::Free } else { Claim::Lease }), source) {
-            (Room::None, _) => {
-                let capacity = self.ledgers[site].capacity;
-                Supply::Waits(format!("provider {site} is full: its {capacity} leave no room for {}", size))
-            }
+            (Room::None, _) => Supply::Waits(format!("provider {site} is full: {}", self.ledgers[site].shortage(size))),
             (room, Source::Clone(snapshot)) => {
                 self.stock(role).count += 1;
                 if room == Room::Now {

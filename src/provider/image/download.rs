@@ -3,8 +3,9 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use indicatif::HumanBytes;
+use reqwest::StatusCode;
 use sha2::{Digest, Sha256};
 use tokio::io::AsyncWriteExt;
 
@@ -28,7 +29,15 @@ pub async fn download(settings: &settings::Images, url: &str, to: &Path, progres
         file.flush().await?;
         anyhow::Ok(hex::encode(hash.finalize()))
     };
-    fetch.await.with_context(|| format!("cannot download {url}"))
+    fetch.await.map_err(|error| {
+        let cause = error.root_cause().to_string();
+        let mend = match error.downcast_ref().and_then(reqwest::Error::status) {
+            Some(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => "; check the host's entry in `images.logins`",
+            _ if cause.contains("certificate") => "; `images.ca` in the settings adds a CA",
+            _ => "",
+        };
+        anyhow!("cannot download {url}: {}{mend}", cause.split(" for url (").next().unwrap_or_default())
+    })
 }
 
 fn request(settings: &settings::Images, url: reqwest::Url) -> Result<reqwest::RequestBuilder> {
@@ -41,7 +50,8 @@ fn request(settings: &settings::Images, url: reqwest::Url) -> Result<reqwest::Re
     if let Some(proxy) = &settings.proxy {
         client = client.proxy(reqwest::Proxy::all(proxy)?);
     }
-    let login = url.host_str().and_then(|host| settings.logins.get(host));
+    let names = [url.authority(), url.host_str().unwrap_or_default()];
+    let login = names.into_iter().find_map(|name| settings.logins.get(name));
     let request = client.build()?.get(url);
     Ok(match login {
         Some(login) => request.basic_auth(&login.username, Some(login.password.reveal()?)),

@@ -19,8 +19,8 @@ pub struct Host {
     pub limits_cpus: bool,
     pub limits_memory: bool,
     pub outbound: Outbound,
-    /// What `podman run` needs here, where its defaults would fail.
-    pub runtime_option: Option<&'static str>,
+    /// Instead of Podman's default runtime.
+    pub needs_runc: bool,
     /// The file that containers mount.
     pub agent: PathBuf,
 }
@@ -89,14 +89,11 @@ impl Host {
         );
         let rootless = host.security.rootless;
         // crun refuses a host that has controllers in both versions of cgroups.
-        let hybrid = std::fs::read_to_string("/sys/fs/cgroup/unified/cgroup.controllers").is_ok_and(|names| !names.trim().is_empty());
-        let (runtime_option, no_cgroups) = match (rootless, hybrid && host.oci_runtime.name == "crun") {
-            (true, _) => (None, (host.cgroup_version != "v2").then_some("rootless Podman needs cgroup v2")),
-            (false, true) if find("runc").is_some() => (Some("--runtime=runc"), None),
-            (false, true) => (Some("--cgroups=disabled"), Some("crun can't use this host's hybrid cgroups; install runc")),
-            (false, false) => (None, None),
-        };
-        let has_cgroups = no_cgroups.is_none();
+        let hybrid = std::fs::read_to_string("/sys/fs/cgroup/unified/cgroup.controllers")
+            .is_ok_and(|names| !names.trim().is_empty());
+        let needs_runc = !rootless && hybrid && host.oci_runtime.name == "crun";
+        ensure!(!needs_runc || find("runc").is_some(), "crun can't use this host's hybrid cgroups; install runc");
+        let has_cgroups = !rootless || host.cgroup_version == "v2";
         let controls = |name: &str| has_cgroups && host.cgroup_controllers.iter().flatten().any(|has| has == name);
         let mut inspection = Inspection {
             capacity: context.capacity(host.cpus, host.mem_total),
@@ -107,8 +104,8 @@ impl Host {
             ],
             ..Inspection::default()
         };
-        if let Some(why) = no_cgroups {
-            inspection.notices.push(format!("containers get no systemd and no limits, so the agent supervises each service's ExecStart: {why}"));
+        if !has_cgroups {
+            inspection.notices.push("rootless containers on cgroup v1 get no limits and no systemd, so the agent supervises each service's ExecStart".into());
         } else if !controls("cpu") || !controls("memory") {
             inspection.notices.push("a role's `size` is counted but not enforced; delegate the cpu and memory controllers of cgroup v2 to this user".into());
         }
@@ -132,7 +129,7 @@ impl Host {
             limits_cpus: controls("cpu"),
             limits_memory: controls("memory"),
             outbound,
-            runtime_option,
+            needs_runc,
             agent,
         };
         Ok((host, inspection))

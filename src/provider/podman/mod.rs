@@ -154,8 +154,10 @@ impl Provider for Podman {
         let mut run = Command::new("podman");
         // Under systemd, this variable makes Podman leave the container's monitor in our unit.
         run.env_remove("INVOCATION_ID");
+        // That monitor leaves a file in its working folder when a container runs out of memory.
+        run.current_dir(&self.context.folder);
         run.args(["run", "--detach", "--pull=never", "--user=0", "--workdir=/", "--no-healthcheck"]);
-        run.args(host.runtime_option);
+        run.args(host.needs_runc.then_some("--runtime=runc"));
         run.args(["--name", &self.context.machine_name(machine.bench), "--hostname", &machine.hostname]);
         // Volumes would stay out of the snapshot, and the host's proxy settings may hold a login.
         run.args(["--image-volume=ignore", "--http-proxy=false", "--log-driver=k8s-file", "--log-opt=max-size=1m"]);
@@ -187,6 +189,7 @@ impl Provider for Podman {
             self.fence(bench).await?;
         }
         let mut exec = Command::new("podman");
+        exec.current_dir(&self.context.folder);
         exec.args([
             "exec",
             "--interactive",
