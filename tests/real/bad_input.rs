@@ -43,7 +43,7 @@ fn each_fault_is_named_and_the_rest_keeps_working(flavour: Flavour) {
         ("no-suite", "building the Debian bookwyrm image failed"),
         ("hangs", "recipes/hang/recipe.yaml:2:5 failed: it did not end within 1s\n  | waiting for a lock"),
         ("unready", "did not pass within 1s: exit status 1\n  | refused"),
-        ("crashes", "it keeps ending; the log of service app ends with:\n  | sh: /nope: not found"),
+        ("crashes", "it keeps ending; the log of service app ends with:\n  | sh: line 0: /nope: not found"),
         ("elsewhere", "no provider can run role elsewhere"),
         ("greedy", "the server has no secret KEY"),
         ("good --artifacts ../etc/passwd", "leaves the working folder"),

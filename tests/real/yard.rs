@@ -293,28 +293,28 @@ impl Yard {
         format!("{}-here-{bench}", self.prefix)
     }
 
+    /// The lines that start with `prefix`, without it. A listing fails while other tests remove things.
+    fn listed(&self, script: &str, prefix: &str) -> BTreeSet<String> {
+        let listing = until("a listing", || self.flavour.sh(script), |ran| ran.status == 0).out;
+        listing.lines().filter_map(|line| Some(line.strip_prefix(prefix)?.into())).collect()
+    }
+
     /// The benches' ids, by the engine's own account.
     pub fn machines(&self) -> BTreeSet<String> {
-        let names = self
-            .flavour
-            .sh(if self.flavour.is_vm() { "virsh -q list --all --name" } else { "podman ps -a --format '{{.Names}}'" })
-            .text();
-        names.lines().filter_map(|name| Some(name.strip_prefix(&self.machine_name(""))?.into())).collect()
+        let script =
+            if self.flavour.is_vm() { "virsh -q list --all --name" } else { "podman ps -a --format '{{.Names}}'" };
+        self.listed(script, &self.machine_name(""))
     }
 
     /// Disks, memory files, sockets and images, by the host's own account.
     pub fn parts(&self) -> BTreeSet<String> {
-        let (prefix, providers) = (&self.prefix, self.path("data/providers/here"));
-        let list = match self.flavour.is_vm() {
-            true => format!(
-                "find /var/lib/libvirt/images/{prefix}-here {} ! -type d ! -name trials -printf '%f\\n' 2>/dev/null || true",
-                providers.display()
-            ),
-            false => format!(
-                "podman images --format '{{{{.Repository}}}}:{{{{.Tag}}}}' | sed -n 's|^localhost/{prefix}-here:||p'"
-            ),
-        };
-        self.flavour.sh(&list).text().lines().map(String::from).collect()
+        let (prefix, own) = (&self.prefix, self.path("data/providers/here"));
+        if !self.flavour.is_vm() {
+            return self
+                .listed("podman images --format '{{.Repository}}:{{.Tag}}'", &format!("localhost/{prefix}-here:"));
+        }
+        let folders = format!("/var/lib/libvirt/images/{prefix}-here {}", own.display());
+        self.listed(&format!("find {folders} ! -type d ! -name trials -printf '%f\\n' || true"), "")
     }
 
     /// Ends a machine behind the server's back.

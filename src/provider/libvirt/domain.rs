@@ -100,6 +100,7 @@ impl Definition<'_> {
               <features><acpi/><apic/></features>
               {cpu}
               <devices>
+                <emulator>{emulator}</emulator>
                 {disk}{seed}
                 <controller type='usb' model='none'/>
                 <serial type='file'><source path='{console}' append='on'/></serial>
@@ -111,6 +112,7 @@ impl Definition<'_> {
             </domain>",
             memory = ram_bytes(*size),
             cpus = size.cpus,
+            emulator = escape(&host.emulator),
             machine = escape(&host.machine),
             kernel = self.kernel(),
             disk = self.disk(),

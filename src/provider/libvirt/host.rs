@@ -13,6 +13,8 @@ use crate::settings::{Accelerator, CloneFrom};
 #[derive(Clone)]
 pub struct Host {
     pub kvm: bool,
+    /// Naming it saves libvirt from probing every QEMU that it has.
+    pub emulator: String,
     pub machine: String,
     pub freezes: Holds,
     pub outbound: Outbound,
@@ -24,6 +26,7 @@ pub struct Host {
 #[derive(Debug, PartialEq)]
 struct Capabilities {
     offers_kvm: bool,
+    emulator: String,
     machine: String,
     cpu: String,
     confinement: Option<String>,
@@ -51,6 +54,7 @@ impl Capabilities {
         let dac = all("secmodel").find(|model| text(*model, "model").as_deref() == Some("dac"));
         Ok(Capabilities {
             offers_kvm: arch.children().any(|node| node.attribute("type") == Some("kvm")),
+            emulator: text(arch, "emulator").context("libvirt names no QEMU")?,
             machine: pc.attribute("canonical").unwrap_or("pc").into(),
             cpu: features.fold(text(host_cpu, "model").unwrap_or_default(), |cpu, feature| cpu + "+" + feature),
             confinement: all("secmodel")
@@ -74,11 +78,10 @@ impl Capabilities {
     }
 }
 
-/// Why libvirt probes QEMU anew at every call, if it does.
-fn slow_probing(qemu_user: Option<(u32, u32)>) -> Option<String> {
-    let kvm = std::fs::metadata("/dev/kvm").ok()?;
-    let shut_out = kvm.mode() & 0o066 == 0 && qemu_user.is_some_and(|(uid, _)| uid != 0 && uid != kvm.uid());
-    shut_out.then(|| "each VM may take seconds longer to start, because QEMU's user can't open /dev/kvm and libvirt keeps probing; `chgrp kvm /dev/kvm; chmod 660 /dev/kvm` ends that".into())
+/// Whether the local `/dev/kvm` is its owner's alone, and QEMU is somebody else.
+fn kvm_shuts_out(qemu_user: Option<(u32, u32)>) -> bool {
+    let Ok(kvm) = std::fs::metadata("/dev/kvm") else { return false };
+    kvm.mode() & 0o066 == 0 && qemu_user.is_some_and(|(uid, _)| uid != 0 && uid != kvm.uid())
 }
 
 impl Host {
@@ -94,14 +97,11 @@ impl Host {
         let mut found = Inspection {
             capacity: inner.context.capacity(node.cpus, node.memory << 10),
             findings: vec![format!("libvirt {libvirt} with QEMU {qemu} at {uri}")],
-            notices: slow_probing(capabilities.qemu_user)
-                .filter(|_| !remote && uri.path() == "/system")
-                .into_iter()
-                .collect(),
             ..Inspection::default()
         };
         let mut host = Host {
             kvm: false,
+            emulator: capabilities.emulator.clone(),
             machine: capabilities.machine.clone(),
             freezes: Holds::Files,
             outbound: Outbound::Cut,
@@ -114,6 +114,11 @@ impl Host {
         let no_kvm = match settings.accelerator {
             Some(Accelerator::Kvm) => None,
             Some(Accelerator::Emulation) => Some("the provider's `accelerator` setting says so".into()),
+            None if !remote && uri.path() == "/system" && kvm_shuts_out(capabilities.qemu_user) => Some(
+                "QEMU's user can't open /dev/kvm, which also makes libvirt probe for seconds at each start; \
+                 `chgrp kvm /dev/kvm; chmod 660 /dev/kvm` mends that"
+                    .into(),
+            ),
             None if !capabilities.offers_kvm => {
                 Some("the host offers no KVM; check /dev/kvm, its rights, and nested virtualisation".into())
             }
@@ -164,7 +169,8 @@ mod tests {
         let xml = "<capabilities><host><cpu><arch>x86_64</arch><model>EPYC</model><feature name='ht'/></cpu>
             <secmodel><model>apparmor</model></secmodel>
             <secmodel><model>dac</model><baselabel type='kvm'>+64055:+104</baselabel></secmodel></host>
-            <guest><arch name='x86_64'><machine canonical='pc-i440fx-7.2'>pc</machine><domain type='kvm'/></arch></guest></capabilities>";
+            <guest><arch name='x86_64'><emulator>/bin/qemu</emulator>
+            <machine canonical='pc-i440fx-7.2'>pc</machine><domain type='kvm'/></arch></guest></capabilities>";
         let confined = Capabilities::parse(xml).unwrap();
         assert_eq!(
             (confined.offers_kvm, confined.qemu_user, &*confined.machine),

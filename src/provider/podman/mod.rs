@@ -34,6 +34,17 @@ async fn podman(arguments: &[&str]) -> Result<String> {
     program::output(Command::new("podman").args(arguments), b"").await
 }
 
+/// A listing fails if anybody removes one of its entries meanwhile, so it is repeated.
+async fn listing(arguments: &[&str]) -> Result<String> {
+    let mut repeats = 0..5;
+    loop {
+        match podman(arguments).await {
+            Err(_) if repeats.next().is_some() => tokio::time::sleep(std::time::Duration::from_millis(200)).await,
+            listed => return listed,
+        }
+    }
+}
+
 impl Podman {
     pub(super) fn new(context: Context) -> Podman {
         Podman { context, host: Mutex::default(), importing: Default::default(), fenced: Mutex::default() }
@@ -217,7 +228,7 @@ impl Provider for Podman {
 
     async fn is_running(&self, bench: BenchId) -> Result<bool> {
         let filter = format!("--filter=name=^{}$", self.context.machine_name(bench));
-        Ok(!podman(&["ps", "--quiet", "--all", "--filter=status=running", "--filter=status=paused", &filter])
+        Ok(!listing(&["ps", "--quiet", "--all", "--filter=status=running", "--filter=status=paused", &filter])
             .await?
             .trim()
             .is_empty())
@@ -250,8 +261,8 @@ impl Provider for Podman {
 
     async fn list(&self) -> Result<Inventory> {
         // `--external` adds what a killed `podman run` left in storage.
-        let containers = podman(&["ps", "--all", "--external", "--format={{.Names}}"]).await?;
-        let images = podman(&["images", "--format={{.Repository}}:{{.Tag}}"]).await?;
+        let containers = listing(&["ps", "--all", "--external", "--format={{.Names}}"]).await?;
+        let images = listing(&["images", "--format={{.Repository}}:{{.Tag}}"]).await?;
         let ours = self.reference("");
         Ok(Inventory {
             machines: containers.lines().filter_map(|name| self.context.bench_named(name)).collect(),
