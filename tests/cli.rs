@@ -64,3 +64,11 @@ fn completions_know_the_options() {
         assert!(benchyard(".".as_ref(), &format!("completions {shell}")).1.contains("keep-on-failure"), "{shell}");
     }
 }
+
+#[test]
+fn a_folder_of_other_files_is_not_taken_for_the_data_folder() {
+    let dir = tempfile::tempdir().unwrap();
+    fs::write(dir.path().join("benchyard.yaml"), "data: .").unwrap();
+    let (status, _, said) = benchyard(dir.path(), "serve");
+    assert!(status == 1 && said.contains("it holds other files"), "{said}");
+}

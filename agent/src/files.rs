@@ -98,10 +98,16 @@ pub fn list(root: &Path, globs: &[String]) -> io::Result<Vec<Entry>> {
         let matcher = matcher(glob).map_err(io::Error::other)?;
         let literal = glob.split('/').take_while(|part| !part.contains(['*', '?', '[', '{', '\\']));
         let start = root.join(literal.collect::<PathBuf>());
+        let named = |path: &Path| path.ancestors().any(|above| matcher.is_match(above));
+        // So that `*.xml` doesn't walk all of node_modules.
+        let depth = if glob.contains("**") { usize::MAX } else { glob.split('/').count() };
+        let may_match = |found: &walkdir::DirEntry| {
+            found.path().strip_prefix(&root).is_ok_and(|path| path.iter().count() < depth || named(path))
+        };
         // What vanishes while we walk was not there to collect.
-        for found in walkdir::WalkDir::new(start).into_iter().flatten() {
+        for found in walkdir::WalkDir::new(start).into_iter().filter_entry(may_match).flatten() {
             let Ok(path) = found.path().strip_prefix(&root) else { continue };
-            if found.file_type().is_dir() || !path.ancestors().any(|above| matcher.is_match(above)) {
+            if found.file_type().is_dir() || !named(path) {
                 continue;
             }
             let (Ok(real), Ok(file)) = (found.path().canonicalize(), fs::metadata(found.path())) else { continue };
@@ -221,6 +227,26 @@ pub fn pack(path: &Path, to: &mut dyn Write) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn globs_name_files_and_whole_folders() {
+        let dir = tempfile::tempdir().unwrap();
+        for file in ["a.xml", "one/b.xml", "one/two/c.xml", "one/two/d.log"] {
+            put_file(&dir.path().join(file), b"", &Rights::default()).unwrap();
+        }
+        for (glob, expected) in [
+            ("*.xml", "a.xml"),
+            ("*/*.xml", "one/b.xml"),
+            ("**/*.xml", "a.xml one/b.xml one/two/c.xml"),
+            ("one/t*", "one/two/c.xml one/two/d.log"),
+            ("{a.xml,one/two/*.log}", "a.xml one/two/d.log"),
+            ("none/*", ""),
+        ] {
+            let listed: Vec<_> =
+                list(dir.path(), &[glob.into()]).unwrap().into_iter().map(|entry| entry.path).collect();
+            assert_eq!(listed.join(" "), expected, "{glob}");
+        }
+    }
 
     #[test]
     fn an_archive_of_one_name_can_write_no_other() {

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use axum::serve::ListenerExt;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -22,6 +22,8 @@ use crate::store::Store;
 /// How long open requests may take to finish at shutdown. Clients attach again afterwards.
 const DRAIN: Duration = Duration::from_secs(2);
 
+const DATABASE: &str = "benchyard.db";
+
 /// The data folder, held by this process alone.
 pub struct Data {
     pub store: Store,
@@ -32,15 +34,21 @@ impl Data {
     pub async fn open(folder: &Path) -> Result<Data> {
         let open = || {
             fs::create_dir_all(folder)?;
+            // The server closes the folder to others and sweeps in it, so it must be its own.
+            let foreign = fs::read_dir(folder)?.flatten().any(|entry| entry.file_name() != "lost+found");
+            ensure!(
+                !foreign || folder.join("lock").exists() || folder.join(DATABASE).exists(),
+                "it holds other files; name a new or empty one"
+            );
             // It holds tokens, logs and snapshots' memory.
             fs::set_permissions(folder, fs::Permissions::from_mode(0o700))?;
-            File::create(folder.join("lock"))
+            Ok(File::create(folder.join("lock"))?)
         };
         let lock = open().with_context(|| format!("cannot use the data folder {}", folder.display()))?;
         lock.try_lock()
             .ok()
             .with_context(|| format!("a server is running on the data folder {}; stop it first", folder.display()))?;
-        Ok(Data { store: Store::open(&folder.join("benchyard.db")).await?, _lock: lock })
+        Ok(Data { store: Store::open(&folder.join(DATABASE)).await?, _lock: lock })
     }
 }
 
