@@ -74,11 +74,7 @@ impl<'a> Planner<'a> {
                 continue;
             }
             let spare = &mut stock.spare;
-            match spare
-                .iter()
-                .position(|(_, snapshot)| need == Need::Lease || snapshot.version == build.version)
-                .map(|at| spare.remove(at))
-            {
+            match spare.iter().position(|(_, snapshot)| need.accepts(snapshot, build)).map(|at| spare.remove(at)) {
                 Some((bench, _)) if bench.state == BenchState::Warm => {}
                 Some((bench, _)) => delays.push((format!("a bench of role {role} is starting"), Some(bench.id))),
                 None => open.push((role, build)),

@@ -15,6 +15,13 @@ pub enum Need {
     CurrentLease,
 }
 
+impl Need {
+    /// Whether a bench of this snapshot will do.
+    pub fn accepts(self, snapshot: &Snapshot, build: &Build) -> bool {
+        self != Need::CurrentLease || snapshot.version == build.version
+    }
+}
+
 /// How much may give way for a bench.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Claim {
@@ -113,9 +120,7 @@ impl<'a> Planner<'a> {
             )
         };
         let usable = |serving: &&Snapshot| {
-            self.fits_its_site(serving)
-                && offer.capacity.holds(size_of(serving))
-                && (need != Need::CurrentLease || serving.version == build.version)
+            self.fits_its_site(serving) && offer.capacity.holds(size_of(serving)) && need.accepts(serving, build)
         };
         if let Some(serving) = self.snapshot(role, site, &[Serving]).filter(usable) {
             // After a failure, one bench at a time, so that a broken role can't flood its host.
@@ -150,20 +155,13 @@ impl<'a> Planner<'a> {
     }
 
     pub(super) fn supply(&mut self, role: &'a str, build: &'a Build, need: Need) -> Supply {
-        let stock = self.stock(role);
-        let count = stock.count;
+        let count = self.stock(role).count;
         // Where it serves now comes first, even if the lab has moved it.
-        let mut sites: Vec<_> = stock
-            .snapshots
-            .iter()
-            .filter(|snapshot| snapshot.state == Serving)
-            .map(|snapshot| snapshot.provider.as_str())
-            .collect();
-        sites.retain(|site| {
-            self.snapshot(role, site, &[Serving]).is_some_and(|serving| {
-                self.fits_its_site(serving) && (need != Need::CurrentLease || serving.version == build.version)
-            })
-        });
+        let usable = |snapshot: &&&Snapshot| {
+            snapshot.state == Serving && self.fits_its_site(snapshot) && need.accepts(snapshot, build)
+        };
+        let mut sites: Vec<_> =
+            self.stocks[role].snapshots.iter().filter(usable).map(|snapshot| snapshot.provider.as_str()).collect();
         match &build.sites {
             Ok(allowed) => sites
                 .extend(allowed.iter().map(String::as_str).filter(|site| !sites.contains(site)).collect::<Vec<_>>()),

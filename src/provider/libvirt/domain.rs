@@ -11,7 +11,7 @@ use super::seed;
 use super::storage::path_xml;
 use crate::ids::SnapshotId;
 use crate::lab::Size;
-use crate::provider::Outbound;
+use crate::provider::{Machine, Outbound};
 
 /// Raised with any change to the devices, which makes older memory snapshots unusable.
 pub const LAYOUT: u32 = 1;
@@ -53,6 +53,15 @@ pub struct Boot {
     pub cmdline: Option<String>,
     /// The snapshot whose memory it resumes.
     pub frozen: Option<SnapshotId>,
+}
+
+impl Boot {
+    /// Puts the machine's own disk on top. A builder's bears the name of the snapshot that it becomes.
+    pub fn add_overlay(&mut self, machine: &Machine) {
+        let owner = machine.becomes.map_or(machine.bench.to_string(), |snapshot| snapshot.to_string());
+        let size = machine.size.disk.max(self.disks[0].size);
+        self.disks.insert(0, Disk { volume: format!("{owner}.qcow2"), format: Format::Qcow2, size });
+    }
 }
 
 pub enum Ram {

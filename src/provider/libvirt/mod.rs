@@ -1,5 +1,5 @@
 //! VMs on a libvirt host. Every file on the host is a volume, and the agent is reached through
-//! libvirt's own channel, so the server needs no access to the host's file system.
+//! libvirt's own channel, so only snapshots of memory need the host to be local.
 
 mod channel;
 mod connection;
@@ -143,14 +143,8 @@ impl Inner {
     fn create(&self, machine: &Machine, host: &Host) -> Result<()> {
         let pool = self.pool()?;
         let mut boot: Boot = serde_json::from_value(machine.origin.detail.clone())?;
-        let owner = machine.becomes.map_or(machine.bench.to_string(), |snapshot| snapshot.to_string());
-        let disk = Disk {
-            volume: format!("{owner}.qcow2"),
-            format: Format::Qcow2,
-            size: machine.size.disk.max(boot.disks[0].size),
-        };
-        pool.create_overlay(&disk, &boot.disks[0])?;
-        boot.disks.insert(0, disk);
+        boot.add_overlay(machine);
+        pool.create_overlay(&boot.disks[0], &boot.disks[1])?;
         let ram = match boot.frozen {
             Some(snapshot) => Ram::CopyOf(memory::ram_part(snapshot)),
             None => match machine.becomes.filter(|_| host.freezes == Holds::Memory) {
@@ -193,13 +187,8 @@ impl Inner {
         let domain = self.domain(machine.bench)?.context("the VM has stopped")?;
         let mut origin = machine.origin.clone();
         let mut boot: Boot = serde_json::from_value(origin.detail)?;
-        let disk = Disk {
-            volume: format!("{snapshot}.qcow2"),
-            format: Format::Qcow2,
-            size: machine.size.disk.max(boot.disks[0].size),
-        };
-        origin.parts.push(disk.volume.clone());
-        boot.disks.insert(0, disk);
+        boot.add_overlay(machine);
+        origin.parts.push(boot.disks[0].volume.clone());
         origin.holds = host.freezes;
         domain.suspend()?;
         if origin.holds == Holds::Memory {
