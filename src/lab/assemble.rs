@@ -7,10 +7,10 @@ use super::attributes::{self, Attributes};
 use super::dry_run::{self, DryRun};
 use super::fields::Report;
 use super::graph::Walk;
-use super::library::{Entry, Library};
+use super::library::{Entry, Library, Shelf};
 use super::model::ImageSource;
 use super::role::RoleFile;
-use super::{Image, PoolSize, Problem, Role, reads, version};
+use super::{Image, PoolSize, Problem, Role, Variant, reads, version};
 
 pub type Assembled = Result<Arc<Role>, Vec<Problem>>;
 
@@ -20,15 +20,16 @@ pub fn tidy(mut problems: Vec<Problem>) -> Vec<Problem> {
     problems
 }
 
-/// `swap` names an image that takes the place of the role's own.
+/// `images` are the main branch's, whichever commit `library` is from.
 pub fn role(
     library: &Library,
-    (name, entry): (&str, &Entry<RoleFile>),
-    swap: Option<(&str, &Entry<Arc<Image>>)>,
+    images: &Shelf<Arc<Image>>,
+    variant: Variant,
+    entry: &Entry<RoleFile>,
     dry_run: &mut DryRun,
 ) -> Assembled {
     let mut roles = Walk::new(&library.roles, |role| &role.include);
-    roles.enter(name, entry);
+    roles.enter(variant.role, entry);
     let mut recipes = Walk::new(&library.recipes, |recipe| &recipe.needs);
     for reference in roles.order.iter().flat_map(|role| &role.recipes) {
         recipes.follow(reference);
@@ -43,8 +44,9 @@ pub fn role(
         && !roles.order.iter().any(|role| role.misspelt)
         && !recipes.order.iter().any(|recipe| recipe.misspelt);
 
-    let image = swap.map(|(_, image)| image).or_else(|| {
-        let found = library.images.find(file.image.as_ref()?);
+    let swap = variant.image.and_then(|image| images.entries.get(image));
+    let image = swap.or_else(|| {
+        let found = images.find(file.image.as_ref()?);
         found.map_err(|problem| problems.push(problem)).ok()
     });
     problems.extend(image.iter().flat_map(|image| image.problems.iter().cloned()));
@@ -81,7 +83,7 @@ pub fn role(
         paths.extend(found.iter().map(|read| read.path));
     }
 
-    let name = swap.map_or_else(|| name.to_owned(), |(image, _)| format!("{name}@{image}"));
+    let name = variant.to_string();
     if attributes_known {
         let subject = dry_run::Subject::new(&name, &attributes, image.as_deref());
         problems.extend(dry_run.check(&subject, &recipes.order, file.ready.as_ref()));
@@ -103,10 +105,7 @@ pub fn role(
         ready: file.ready.clone(),
         ready_timeout: file.ready_timeout,
         boot_timeout: file.boot_timeout,
-        pool: match swap {
-            Some(_) => PoolSize { warm: 0, ..file.pool },
-            None => file.pool,
-        },
+        pool: if variant.is_plain() { file.pool } else { PoolSize { warm: 0, auto: None, ..file.pool } },
         snapshot: file.snapshot,
         rebuild_every: file.rebuild_every,
     }))

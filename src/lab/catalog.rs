@@ -13,14 +13,14 @@ use super::dry_run::DryRun;
 use super::graph::Walk;
 use super::library::Library;
 use super::source::{Source, WorkingFolder};
-use super::{Problem, Role};
+use super::{Problem, Role, Variant};
 
 pub struct Catalog {
     /// Empty for a working folder.
     pub commit: String,
     library: Library,
     roles: BTreeMap<String, Assembled>,
-    /// Each `role@image` that was asked for; all pairs would be too many to assemble ahead.
+    /// Each [`Variant`] that was asked for; all pairs would be too many to assemble ahead.
     variants: Mutex<HashMap<String, Assembled>>,
     problems: Vec<Problem>,
 }
@@ -44,7 +44,7 @@ impl Catalog {
         let mut dry_run = DryRun::default();
         let mut roles = BTreeMap::new();
         for (name, entry) in &library.roles.entries {
-            let role = assemble::role(&library, (name, entry), None, &mut dry_run);
+            let role = assemble::role(&library, &library.images, Variant::of(name), entry, &mut dry_run);
             roles.insert(name.clone(), role);
         }
 
@@ -77,12 +77,16 @@ impl Catalog {
 
     /// A role, or the problems that break it. `web@other` is the role `web` on the image `other`.
     pub fn role(&self, name: &str) -> Option<Result<Arc<Role>, Vec<Problem>>> {
-        let Some((role, image)) = name.split_once('@') else {
-            return self.roles.get(name).cloned();
-        };
-        let role = (role, self.library.roles.entries.get(role)?);
-        let image = (image, self.library.images.entries.get(image)?);
-        let assemble = || assemble::role(&self.library, role, Some(image), &mut DryRun::default());
+        self.roles.get(name).cloned().or_else(|| self.role_from(self, name))
+    }
+
+    /// A role as `other` defines it, but on the images of this catalog.
+    pub fn role_from(&self, other: &Catalog, name: &str) -> Option<Result<Arc<Role>, Vec<Problem>>> {
+        let (variant, images) = (Variant::of(name), &self.library.images);
+        let known = variant.image.is_none_or(|image| images.entries.contains_key(image))
+            && variant.commit.is_none_or(|commit| other.commit.starts_with(commit));
+        let entry = other.library.roles.entries.get(variant.role).filter(|_| known)?;
+        let assemble = || assemble::role(&other.library, images, variant, entry, &mut DryRun::default());
         Some(self.variants.lock().entry(name.to_owned()).or_insert_with(assemble).clone())
     }
 }

@@ -64,6 +64,10 @@ impl<'a> Field<'a> {
         matches!(self.node.value, Value::Map(_))
     }
 
+    pub fn is_word(self, word: &str) -> bool {
+        matches!(&self.node.value, Value::Scalar(text, _) if text.eq_ignore_ascii_case(word))
+    }
+
     pub fn text(self) -> Option<&'a str> {
         match &self.node.value {
             Value::Scalar(text, _) => Some(text),

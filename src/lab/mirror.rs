@@ -12,6 +12,17 @@ use super::source::Commit;
 use super::{Catalog, Remote, libgit};
 use crate::yaml;
 
+const BRANCHES: &str = "refs/heads/";
+
+/// A remote's ref: its whole name, and what it points at.
+type Ref = (String, Oid);
+
+pub struct Resolved {
+    pub commit: String,
+    /// Whether the lab's own branch holds it.
+    pub merged: bool,
+}
+
 #[derive(Clone, Debug)]
 pub struct Mirror {
     dir: PathBuf,
@@ -77,11 +88,43 @@ impl Mirror {
 
     /// Fetches the branch and returns its commit. If that is here already, only refs are listed.
     pub fn fetch(&self) -> Result<String> {
-        let head = self.try_fetch();
+        let head = self.signed_in(|repository| self.update(repository));
         Ok(head.with_context(|| format!("can't fetch {:?}", self.remote))?.to_string())
     }
 
-    fn try_fetch(&self) -> Result<Oid> {
+    /// Fetches the commit that a branch, a tag, a whole ref's name or a commit's id stands for.
+    pub fn resolve(&self, reference: &str) -> Result<Resolved> {
+        let resolve = |repository: &Repository| {
+            let is_id = reference.len() >= 7 && reference.bytes().all(|digit| digit.is_ascii_hexdigit());
+            let by_id = || repository.find_commit_by_prefix(reference).ok().filter(|_| is_id);
+            let named = self.download(repository, |refs| {
+                let names = ["refs/heads/", "refs/tags/", ""].map(|start| format!("{start}{reference}"));
+                match names.iter().find_map(|wanted| refs.iter().find(|(name, _)| name == wanted)) {
+                    Some(found) => Ok(vec![found.clone()]),
+                    None if by_id().is_some() => Ok(Vec::new()),
+                    None if is_id => Ok(refs.iter().filter(|(name, _)| name.starts_with(BRANCHES)).cloned().collect()),
+                    None => bail!(missing_branch(reference, refs, "push it first")),
+                }
+            })?;
+            let commit = match (by_id(), &named[..]) {
+                (Some(commit), _) => commit.id(),
+                (None, [(name, id)]) if name.ends_with(reference) => {
+                    repository.find_object(*id, None)?.peel_to_commit()?.id()
+                }
+                _ => bail!("no branch has such a commit; push it first"),
+            };
+            repository.reference(&format!("refs/kept/{commit}"), commit, true, "asked for")?;
+            let head = self.update(repository)?;
+            Ok(Resolved {
+                commit: commit.to_string(),
+                merged: head == commit || repository.graph_descendant_of(head, commit)?,
+            })
+        };
+        self.signed_in(resolve).with_context(|| format!("can't find `{reference}` in {}", self.remote.shown_url()))
+    }
+
+    /// Does `work` as the only writer, with the remote's CA and known hosts in force.
+    fn signed_in<T>(&self, work: impl FnOnce(&Repository) -> Result<T>) -> Result<T> {
         let _writer = self.lock().with_context(|| self.unusable())?;
         if let Some(ca) = &self.remote.ca {
             libgit::trust(ca)?;
@@ -91,7 +134,7 @@ impl Mirror {
         }
         let Some(known_hosts) = self.remote.known_hosts.as_ref().filter(|_| self.remote.is_ssh()) else {
             let _git = libgit::enter();
-            return self.update();
+            return work(&self.repository()?);
         };
         let hosts =
             fs::read(known_hosts).with_context(|| format!("can't read `known_hosts` at {}", known_hosts.display()))?;
@@ -100,12 +143,16 @@ impl Mirror {
             .and_then(|()| fs::write(home.join(".ssh/known_hosts"), hosts))
             .with_context(|| self.unusable())?;
         let _git = libgit::OtherHome::enter(&home)?;
-        self.update()
+        work(&self.repository()?)
     }
 
-    fn update(&self) -> Result<Oid> {
-        let repository = self.repository()?;
-        let head = self.download(&repository)?;
+    fn update(&self, repository: &Repository) -> Result<Oid> {
+        let branch = &self.remote.branch;
+        let choose = |refs: &[Ref]| {
+            let found = refs.iter().find(|(name, _)| name.strip_prefix(BRANCHES) == Some(branch));
+            Ok(vec![found.with_context(|| missing_branch(branch, refs, "set `branch` to one of them"))?.clone()])
+        };
+        let head = self.download(repository, choose)?[0].1;
         let previous = repository.refname_to_id(&self.reference).ok();
         if previous == Some(head) {
             return Ok(head);
@@ -122,7 +169,8 @@ impl Mirror {
         Ok(head)
     }
 
-    fn download(&self, repository: &Repository) -> Result<Oid> {
+    /// Lists the remote's refs, and fetches what is missing of those chosen.
+    fn download(&self, repository: &Repository, choose: impl FnOnce(&[Ref]) -> Result<Vec<Ref>>) -> Result<Vec<Ref>> {
         let settings = &self.remote;
         let explain = |error: git2::Error| settings.explain(&error);
         let proxy = || settings.proxy_options().map_err(explain);
@@ -130,23 +178,20 @@ impl Mirror {
         let mut connection =
             remote.connect_auth(Direction::Fetch, Some(settings.callbacks()), Some(proxy()?)).map_err(explain)?;
         let heads = connection.list().map_err(explain)?.iter();
-        let branches: Vec<_> =
-            heads.filter_map(|head| Some((head.name().strip_prefix("refs/heads/")?, head.oid()))).collect();
-        let Some(&(_, head)) = branches.iter().find(|(name, _)| *name == settings.branch) else {
-            let names: Vec<_> = branches.iter().map(|(name, _)| *name).collect();
-            bail!(missing_branch(&settings.branch, &names));
-        };
-        if repository.find_commit(head).is_err() {
+        let chosen = choose(&heads.map(|head| (head.name().to_owned(), head.oid())).collect::<Vec<_>>())?;
+        let missing = chosen.iter().filter(|(_, id)| repository.find_object(*id, None).is_err());
+        let wanted: Vec<_> = missing.map(|(name, _)| name).collect();
+        if !wanted.is_empty() {
             let mut options = FetchOptions::new();
             options
                 .remote_callbacks(settings.callbacks())
                 .proxy_options(proxy()?)
                 .download_tags(AutotagOption::None)
                 .follow_redirects(RemoteRedirect::None);
-            let wanted = [format!("refs/heads/{}", settings.branch)];
+
             connection.remote().download(&wanted, Some(&mut options)).map_err(explain)?;
         }
-        Ok(head)
+        Ok(chosen)
     }
 
     /// The commit that this URL and branch last gave, also before a restart.
@@ -169,14 +214,15 @@ impl Mirror {
     }
 }
 
-fn missing_branch(branch: &str, names: &[&str]) -> String {
+fn missing_branch(branch: &str, refs: &[Ref], otherwise: &str) -> String {
     const SHOWN: usize = 20;
+    let names: Vec<_> = refs.iter().filter_map(|(name, _)| name.strip_prefix(BRANCHES)).collect();
     if names.is_empty() {
         return "the repository has no branches yet; push a commit to it".to_owned();
     }
     let mut mend = yaml::did_you_mean(branch, names.iter().copied());
     if mend.is_empty() {
-        mend = "; set `branch` to one of them".to_owned();
+        mend = format!("; {otherwise}");
     }
     let more = if names.len() > SHOWN { ", ..." } else { "" };
     let names = names[..names.len().min(SHOWN)].join(", ");

@@ -25,12 +25,14 @@ mod source;
 mod step;
 #[cfg(test)]
 mod tests;
+mod variant;
 mod version;
 
 pub use catalog::Catalog;
 pub use init::init;
-pub use mirror::Mirror;
+pub use mirror::{Mirror, Resolved};
 pub use model::*;
 pub use remote::Remote;
 pub use render::Scope;
 pub use schema::schemas;
+pub use variant::Variant;

@@ -106,6 +106,8 @@ pub enum Network {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PoolSize {
     pub warm: u32,
+    /// With `warm: auto`, how long demand is remembered.
+    pub auto: Option<Duration>,
     /// `None`: only the providers' capacity limits the role.
     pub max: Option<u32>,
 }
@@ -194,6 +196,7 @@ impl Step {
                 all.extend(command);
             }
             Action::Run(text) | Action::Restart(text) => all.push(text),
+            Action::Reboot => {}
         }
         if let Action::File { content: Content::Rendered(content), .. } = &self.action {
             all.push(content);
@@ -232,6 +235,7 @@ pub enum Action {
     },
     Run(Template),
     Restart(Template),
+    Reboot,
 }
 
 #[derive(Clone, Debug, Serialize)]

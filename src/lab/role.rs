@@ -27,10 +27,10 @@ pub const KEYS: &[&str] = &[
     "rebuild_every",
 ];
 pub const SIZE_KEYS: &[&str] = &["cpus", "memory", "disk"];
-pub const POOL_KEYS: &[&str] = &["warm", "max"];
+pub const POOL_KEYS: &[&str] = &["warm", "max", "remember"];
 
 const DEFAULT_SIZE: Size = Size { cpus: 1, memory: 1 << 30, disk: 10 << 30 };
-const DEFAULT_POOL: PoolSize = PoolSize { warm: 0, max: None };
+const DEFAULT_POOL: PoolSize = PoolSize { warm: 0, auto: None, max: None };
 const MAX_POOL: u32 = 100_000;
 
 /// A role as written, before anything that it names is looked up.
@@ -99,10 +99,16 @@ fn network(field: Field<'_>) -> Option<Network> {
 
 fn pool(field: Field<'_>) -> Option<PoolSize> {
     let fields = field.map(POOL_KEYS)?;
-    let warm = fields.read("warm", |field| field.number(0..=MAX_POOL)).unwrap_or(0);
+    let follows_demand = fields.get("warm").is_some_and(|warm| warm.is_word("auto"));
+    let warm = fields.get("warm").filter(|_| !follows_demand).and_then(|field| field.number(0..=MAX_POOL)).unwrap_or(0);
+    let remember = fields.read("remember", |field| match follows_demand {
+        true => field.duration(),
+        false => field.refuse("`remember` has a meaning only with `warm: auto`"),
+    });
+    let auto = follows_demand.then(|| remember.unwrap_or(Duration::from_mins(15)));
     let max = fields.read("max", |field| field.number(1..=MAX_POOL));
     if let Some(max) = max.filter(|max| warm > *max) {
         return field.refuse(format!("`warm` is {warm}, but `max` is only {max}; raise `max`"));
     }
-    Some(PoolSize { warm, max })
+    Some(PoolSize { warm, auto, max })
 }

@@ -98,6 +98,7 @@ fn step() -> Schema {
         "template": text("Writes this file, from `source` in templates/ or from `content`."),
         "service": text("Starts this service."),
         "run": text("Runs this under sh -e."),
+        "reboot": flag("Reboots the machine, and goes on."),
         "restart": texts("Alone, restarts now. Else at the recipe's end, after a change."),
         "source": text("A path in the recipe's files/ or templates/."),
         "content": text("The file's text, as a template."),
@@ -133,7 +134,8 @@ fn role() -> Schema {
         "disk": unit::<ByteSize>("10GiB by default."),
     });
     let pool = json!({
-        "warm": count(0, "Benches kept ready."),
+        "warm": { "anyOf": [count(0, "Benches kept ready."), { "const": "auto" }] },
+        "remember": unit::<Span>("How long `warm: auto` remembers demand; 15m by default."),
         "max": count(1, "The most benches at once."),
     });
     let properties = json!({

@@ -10,13 +10,14 @@ use super::{Access, Action, Content, Step, Template, image, render};
 const FILE_KEYS: &[&str] = &["source", "content", "owner", "group", "mode"];
 
 /// Each action and its own keys. The last two also modify other actions, so they yield to them.
-pub const ACTIONS: [(&str, &[&str]); 8] = [
+pub const ACTIONS: [(&str, &[&str]); 9] = [
     ("package", &[]),
     ("directory", &["owner", "group", "mode"]),
     ("file", FILE_KEYS),
     ("template", FILE_KEYS),
     ("service", &["command", "restart_on_clone"]),
     ("run", &[]),
+    ("reboot", &[]),
     ("user", &["home", "shell", "groups"]),
     ("restart", &[]),
 ];
@@ -144,6 +145,11 @@ fn actions(main: Field<'_>, fields: Fields<'_>, folder: &mut Folder<'_>) -> Opti
             restart_on_clone: fields.read("restart_on_clone", Field::boolean).unwrap_or(false),
             name: main.template()?,
         },
+        "reboot" if !main.boolean()? => return main.refuse("write `reboot: true`, and `when` to leave it out"),
+        "reboot" if fields.has("each_bench") => {
+            return main.refuse("a reboot is part of the snapshot's build; remove `each_bench`");
+        }
+        "reboot" => Action::Reboot,
         _ => Action::Run(main.template()?),
     };
     Some(vec![action])

@@ -2,6 +2,8 @@
 
 use anyhow::Result;
 use benchyard_agent::protocol::{HostKey, Identity, KernelIdentity};
+use ssh_key::getrandom::SysRng;
+use ssh_key::rand_core::UnwrapErr;
 use ssh_key::{Algorithm, EcdsaCurve, LineEnding, PrivateKey};
 
 use crate::ids::{BenchId, random};
@@ -18,7 +20,7 @@ pub fn hostname(role: &str, bench: BenchId) -> String {
 
 pub fn fresh(hostname: &str, kind: MachineKind) -> Result<Identity> {
     let key = |(kind, algorithm): (&str, Algorithm)| {
-        let key = PrivateKey::random(&mut ssh_key::rand_core::OsRng, algorithm)?;
+        let key = PrivateKey::random(&mut UnwrapErr(SysRng), algorithm)?;
         Ok(HostKey {
             kind: kind.into(),
             private: key.to_openssh(LineEnding::LF)?.to_string(),

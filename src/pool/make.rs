@@ -74,7 +74,7 @@ impl Pool {
         let guest = self.start(site, &machine, &role, work).await?;
         work.unless_cancelled(async {
             let applier = Applier::new(&guest, &role, site.provider.kind(), &self.settings, &work.progress).await?;
-            applier.build().await?;
+            applier.build(0).await?;
             self.store.set_packages(snapshot.id, &applier.packages().await?).await?;
             work.progress.begin("freezing the snapshot");
             if site.provider.freezes() == Holds::Files {
@@ -131,7 +131,7 @@ impl Pool {
             let applier = Applier::new(&guest, &role, site.provider.kind(), &self.settings, &work.progress).await?;
             match machine.origin.holds {
                 Holds::Image => {
-                    applier.build().await?;
+                    applier.build(0).await?;
                     self.store.set_packages(snapshot.id, &applier.packages().await?).await?;
                 }
                 Holds::Files => applier.start_services().await?,

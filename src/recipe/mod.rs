@@ -109,12 +109,16 @@ impl<'a> Applier<'a> {
         })
     }
 
-    /// The steps that a snapshot holds.
-    pub async fn build(&self) -> Result<()> {
+    /// The steps that a snapshot holds, but for the first `done`. At a `reboot` step it returns how
+    /// many are done, for the caller to reboot and go on.
+    pub async fn build(&self, done: usize) -> Result<Option<usize>> {
         let started = Instant::now();
-        let count = self.apply(|step| !step.each_bench).await?;
+        let (count, reboots) = self.apply(|step| !step.each_bench, done).await?;
         let plural = if count == 1 { "" } else { "s" };
         self.progress.log(format_args!("applied {count} step{plural} in {:.3}s", started.elapsed().as_secs_f64()));
+        if reboots {
+            return Ok(Some(done + count));
+        }
         // Only now, because a service may need what a later step sets up.
         for (step, service) in self.services(is_frozen_service)? {
             service
@@ -122,7 +126,7 @@ impl<'a> Applier<'a> {
                 .await
                 .with_context(|| format!("step `service {}` at {} failed", service.name, step.place))?;
         }
-        Ok(())
+        Ok(None)
     }
 
     /// The chosen steps' services that apply to this bench.
@@ -152,7 +156,7 @@ impl<'a> Applier<'a> {
         for (step, service) in self.services(restarts_on_clone)? {
             self.reported(step, &format!("restart {}", service.name), service.restart()).await?;
         }
-        self.apply(|step| step.each_bench).await?;
+        self.apply(|step| step.each_bench, 0).await?;
         self.await_ready(self.role.ready_timeout).await
     }
 
@@ -187,14 +191,17 @@ impl<'a> Applier<'a> {
         package::installed(self.guest).await
     }
 
-    /// Returns how many steps were chosen.
-    async fn apply(&self, chosen: impl Fn(&Step) -> bool) -> Result<usize> {
-        let mut count = 0;
+    /// Returns how many of the chosen steps it took, and whether the last asks for a reboot.
+    async fn apply(&self, chosen: impl Fn(&Step) -> bool, skipped: usize) -> Result<(usize, bool)> {
+        let (mut count, mut skips) = (0, 0..skipped);
         for recipe in &self.role.recipes {
             let mut restarts = Vec::<(&Step, String)>::new();
-            for step in recipe.steps.iter().filter(|step| chosen(step)) {
+            for step in recipe.steps.iter().filter(|step| chosen(step) && skips.next().is_none()) {
                 count += 1;
                 if self.reported(step, &self.title(step), self.attempts(step)).await? == Outcome::Changed {
+                    if matches!(step.action, Action::Reboot) {
+                        return Ok((count, true));
+                    }
                     for name in &step.restart {
                         let name = self.scope.render(name)?;
                         if restarts.iter().all(|(_, queued)| *queued != name) {
@@ -207,7 +214,7 @@ impl<'a> Applier<'a> {
                 self.reported(step, &format!("restart {name}"), self.restart(step, &name)).await?;
             }
         }
-        Ok(count)
+        Ok((count, false))
     }
 
     async fn reported(&self, step: &Step, title: &str, work: impl Future<Output = Result<Outcome>>) -> Result<Outcome> {

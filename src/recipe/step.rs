@@ -10,7 +10,7 @@ use benchyard_agent::protocol::{Access, Spec};
 use super::command::Shell;
 use super::service::Service;
 use super::{Applier, Outcome, package, steps, user};
-use crate::lab::{self, Action, Content, Scope, Step, Template};
+use crate::lab::{self, Action, Content, Scope, Step, Template, Variant};
 use crate::units::Span;
 
 /// What one step sees: its own secrets, and no other's.
@@ -68,14 +68,18 @@ impl<'a> Applier<'a> {
             Action::Service { name, .. } => ("service", shown(name)),
             Action::Run(command) => ("run", shown(command)),
             Action::Restart(name) => ("restart", shown(name)),
+            Action::Reboot => return "reboot".into(),
         };
         let short: String = object.trim().chars().take_while(|&c| c != '\n').take(80).collect();
         format!("{verb} {short}{}", if short.len() < object.trim().len() { " ..." } else { "" })
     }
 
     fn surroundings(&self, step: &Step) -> Result<Surroundings<'a>> {
-        let role = self.role.name.split('@').next().unwrap_or_default();
-        let secret = |name: &String| Ok((name.clone(), self.settings.secret_for(role, name)?));
+        let Variant { role, unmerged, .. } = Variant::of(&self.role.name);
+        let secret = |name: &String| {
+            ensure!(!unmerged, "secret {name} is withheld from unmerged changes; an admin can add `--with-secrets`");
+            Ok((name.clone(), self.settings.secret_for(role, name)?))
+        };
         let secrets: BTreeMap<_, _> = step.secrets.iter().map(secret).collect::<Result<_>>()?;
         let scope = self.scope.with_secrets(&secrets);
         let render = |template: &Option<Template>| template.as_ref().map(|template| scope.render(template)).transpose();
@@ -168,6 +172,8 @@ impl<'a> Applier<'a> {
             }
             Action::Run(command) => shell.succeed(&around.render(command)?, &[]).await.map(|_| Outcome::Changed),
             Action::Restart(name) => self.restart(step, &around.render(name)?).await,
+            // The connection won't outlive it, so `build` leaves it to its caller.
+            Action::Reboot => Ok(Outcome::Changed),
         }
     }
 

@@ -15,7 +15,7 @@ fn what_threads_share_is_send_and_sync() {
 fn a_role_needs_only_an_image() {
     let role = web(&[(ROLE, "image: debian")]);
     assert_eq!(role.size, Size { cpus: 1, memory: 1 << 30, disk: 10 << 30 });
-    assert_eq!(role.pool, PoolSize { warm: 0, max: None });
+    assert_eq!(role.pool, PoolSize { warm: 0, auto: None, max: None });
     assert_eq!((role.network, role.snapshot), (Network::Outbound, true));
     assert_eq!([role.ready_timeout, role.boot_timeout], [2, 5].map(Duration::from_mins));
 }
@@ -86,7 +86,7 @@ fn a_role_can_take_another_image() {
         catalog(&[("images/alpine.yaml", "container: alpine:3"), (ROLE, "image: debian\npool: { warm: 2, max: 3 }")]);
     let [own, other] = ["web", "web@alpine"].map(|name| catalog.role(name).unwrap().unwrap());
     assert_eq!((&*other.name, &*other.image.name), ("web@alpine", "alpine"));
-    assert_eq!(other.pool, PoolSize { warm: 0, max: Some(3) });
+    assert_eq!(other.pool, PoolSize { warm: 0, auto: None, max: Some(3) });
     assert_ne!(own.version, other.version);
     assert!(catalog.role("web@x").is_none() && catalog.role("x@alpine").is_none());
 }

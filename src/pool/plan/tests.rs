@@ -32,7 +32,7 @@ impl Yard {
         let build = Build {
             version: version.into(),
             size: cpus(size),
-            pool: PoolSize { warm, max },
+            pool: PoolSize { warm, auto: None, max },
             sites: Ok(vec!["here".into()]),
             rebuild_every: None,
             one_off: false,
