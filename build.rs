@@ -13,7 +13,7 @@ fn main() {
     // A folder of its own, because the outer cargo holds the lock on the usual one.
     let dir = PathBuf::from(var("OUT_DIR")).join("agent");
     let status = Command::new(var("CARGO"))
-        .args(["build", "--locked", "--package=benchyard-agent", "--example=agent"])
+        .args(["build", "--locked", "--package=benchyard-agent", "--examples"])
         // Naming the target keeps +crt-static away from procedural macros.
         .args(["--profile=agent", "--target", &target])
         .env("CARGO_TARGET_DIR", &dir)
@@ -23,6 +23,5 @@ fn main() {
         .status()
         .expect("cannot start cargo to build the agent");
     assert!(status.success(), "cannot build the agent; it needs the static C library (libc6-dev)");
-    let agent = dir.join(target).join("agent/examples/agent");
-    println!("cargo::rustc-env=BENCHYARD_AGENT={}", agent.display());
+    println!("cargo::rustc-env=BENCHYARD_GUEST_PROGRAMS={}", dir.join(target).join("agent/examples").display());
 }

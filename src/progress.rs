@@ -20,6 +20,7 @@ struct State {
     file: Option<File>,
     written: u64,
     now: String,
+    cramped: bool,
 }
 
 impl Progress {
@@ -30,7 +31,18 @@ impl Progress {
 
     /// Shown to those who wait, and not logged.
     pub fn doing(&self, what: impl Display) {
-        self.0.lock().now = what.to_string();
+        let state = &mut *self.0.lock();
+        (state.now, state.cramped) = (what.to_string(), false);
+    }
+
+    /// Like `doing`, for work that waits because its provider has no room.
+    pub fn cramped(&self, why: impl Display) {
+        let state = &mut *self.0.lock();
+        (state.now, state.cramped) = (why.to_string(), true);
+    }
+
+    pub fn is_cramped(&self) -> bool {
+        self.0.lock().cramped
     }
 
     /// Shown and logged.

@@ -1,7 +1,9 @@
 //! `benchyard.yaml`, the server's own settings.
 
+mod provider;
+
 use std::collections::BTreeMap;
-use std::net::{SocketAddr, SocketAddrV4};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -10,6 +12,7 @@ use serde::Deserialize;
 
 use crate::lab::Remote;
 use crate::units::{ByteSize, Span};
+pub use provider::{Accelerator, CloneFrom, Provider, ProviderKind, PullPolicy};
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
@@ -32,7 +35,7 @@ impl Default for Settings {
             listen: ([127, 0, 0, 1], 7070).into(),
             data: "data".into(),
             lab: Lab::default(),
-            providers: [("here".into(), Provider::of_kind(ProviderKind::Podman))].into(),
+            providers: [("here".into(), Provider::default())].into(),
             images: Images::default(),
             secrets: BTreeMap::new(),
             leases: Leases::default(),
@@ -103,68 +106,6 @@ impl Lab {
     pub fn poll(&self) -> Duration {
         self.poll.unwrap_or(seconds(if self.is_path() { 1 } else { 30 })).0
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum ProviderKind {
-    Podman,
-    Libvirt,
-}
-
-/// One shape for all kinds, because a tagged enum loses the positions in error messages.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Provider {
-    pub kind: ProviderKind,
-    #[serde(default)]
-    pub capacity: Capacity,
-    /// Services that `outbound` benches may reach although the fence forbids their address.
-    #[serde(default)]
-    pub allow: Vec<SocketAddrV4>,
-    /// Gives `outbound` benches a network where it can't be fenced.
-    #[serde(default)]
-    pub unfenced_network: bool,
-    pub uri: Option<String>,
-    pub storage: Option<PathBuf>,
-    pub accelerator: Option<Accelerator>,
-    pub clone_from: Option<CloneFrom>,
-}
-
-impl Provider {
-    fn of_kind(kind: ProviderKind) -> Provider {
-        Provider {
-            kind,
-            capacity: Capacity::default(),
-            allow: Vec::new(),
-            unfenced_network: false,
-            uri: None,
-            storage: None,
-            accelerator: None,
-            clone_from: None,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Capacity {
-    pub cpus: Option<u32>,
-    pub memory: Option<ByteSize>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Accelerator {
-    Kvm,
-    Emulation,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum CloneFrom {
-    Memory,
-    Disk,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -289,33 +230,13 @@ impl Settings {
             .chain(lab.password.iter_mut().map(|secret| &mut secret.file))
             .chain(images.logins.values_mut().map(|login| &mut login.password.file))
             .chain(self.secrets.values_mut().map(|secret| &mut secret.file))
-            .chain(self.providers.values_mut().map(|provider| &mut provider.storage));
+            .chain(self.providers.values_mut().flat_map(|provider| [&mut provider.storage, &mut provider.kubeconfig]));
         paths.flatten().for_each(|path| *path = anchored(path));
     }
 
     fn validate(&self) -> Result<()> {
         ensure!(!self.providers.is_empty(), "`providers` is empty; leave it out to use the local Podman");
-        for (name, provider) in &self.providers {
-            let plain = !name.is_empty()
-                && name.len() <= 20
-                && name.bytes().all(|c| matches!(c, b'a'..=b'z' | b'0'..=b'9' | b'-'));
-            ensure!(plain, "name the provider `{name}` with up to 20 lower-case letters, digits and dashes");
-            ensure!(
-                name != "vm" && name != "container",
-                "`{name}` has a meaning in `runs_on`; give the provider another name"
-            );
-            let libvirt_only = [
-                ("uri", provider.uri.is_some()),
-                ("storage", provider.storage.is_some()),
-                ("accelerator", provider.accelerator.is_some()),
-                ("clone_from", provider.clone_from.is_some()),
-            ];
-            if let Some((key, _)) =
-                libvirt_only.iter().find(|(_, given)| *given && provider.kind != ProviderKind::Libvirt)
-            {
-                bail!("provider `{name}` has `{key}`, which only `kind: libvirt` takes");
-            }
-        }
+        self.providers.iter().try_for_each(|(name, provider)| provider.validate(name))?;
         for (key, span) in [
             ("lab.poll", self.lab.poll()),
             ("check_every", self.check_every.0),

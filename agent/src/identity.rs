@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::Tried;
 use crate::files::{Rights, put_file};
-use crate::protocol::{Facts, HostKey, Identity, KernelIdentity};
+use crate::protocol::{Facts, HostKey, Identity, KernelIdentity, SET_UP};
 
 pub fn facts() -> Facts {
     let uname = rustix::system::uname();
@@ -30,6 +30,7 @@ pub fn renew(identity: &Identity) -> io::Result<()> {
         rustix::time::clock_settime(rustix::time::ClockId::Realtime, now).tried(|| "set the clock".into())?;
         rename(&identity.hostname)?;
     }
+    write(SET_UP, "")?;
     set_machine_id(&identity.machine_id)?;
     replace_host_keys(&identity.host_keys).tried(|| "replace the SSH host keys".into())
 }
@@ -59,12 +60,16 @@ fn reseed(kernel: &KernelIdentity) -> io::Result<()> {
 }
 
 fn rename(hostname: &str) -> io::Result<()> {
-    const OURS: &str = "# this bench";
     rustix::system::sethostname(hostname.as_bytes()).tried(|| "set the host name".into())?;
     write("/etc/hostname", &format!("{hostname}\n"))?;
+    set_hosts("# this bench", [format!("127.0.1.1 {hostname}")])
+}
+
+/// Replaces the lines of `/etc/hosts` that end in `mark`.
+pub fn set_hosts(mark: &str, lines: impl IntoIterator<Item = String>) -> io::Result<()> {
     let hosts = fs::read_to_string("/etc/hosts").unwrap_or_else(|_| "127.0.0.1 localhost\n".into());
-    let others: String = hosts.lines().filter(|line| !line.ends_with(OURS)).flat_map(|line| [line, "\n"]).collect();
-    write("/etc/hosts", &format!("{others}127.0.1.1 {hostname} {OURS}\n"))
+    let others = hosts.lines().filter(|line| !line.ends_with(mark)).map(|line| format!("{line}\n"));
+    write("/etc/hosts", &others.chain(lines.into_iter().map(|line| format!("{line} {mark}\n"))).collect::<String>())
 }
 
 fn set_machine_id(id: &str) -> io::Result<()> {

@@ -10,9 +10,11 @@ pub mod handshake;
 mod identity;
 mod listen;
 pub mod mask;
+mod peers;
 mod port;
 mod process;
 pub mod protocol;
+mod root;
 mod serve;
 mod spool;
 
@@ -37,6 +39,7 @@ pub fn main() -> ExitCode {
         Some("relay") => listen::relay(),
         Some("init") => listen::init(false),
         Some("init-systemd") => listen::init(true),
+        Some("replace-root") => root::replace(),
         _ => Err(io::Error::other("the Benchyard server starts this program; it has no other use")),
     };
     match outcome {

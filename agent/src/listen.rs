@@ -102,6 +102,13 @@ pub fn init(may_run_systemd: bool) -> io::Result<()> {
         }
         return Err(Command::new(systemd).exec());
     }
+    extern "C" fn leave(_: libc::c_int) {
+        // SAFETY: `_exit` may be called in a handler.
+        unsafe { libc::_exit(0) }
+    }
+    // The kernel drops a signal to a first process that has no handler, and the engine would then wait.
+    // SAFETY: see `leave`.
+    unsafe { libc::signal(libc::SIGTERM, leave as *const () as libc::sighandler_t) };
     let mut agent = start_agent()?;
     loop {
         let ended = rustix::io::retry_on_intr(|| rustix::process::wait(rustix::process::WaitOptions::empty()))?;

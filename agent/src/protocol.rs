@@ -1,6 +1,7 @@
 //! What the server may ask. Each request has a stream of its own and gets one [`Reply`].
 
 use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -10,6 +11,12 @@ pub const VERSION: u32 = 1;
 
 /// The name of a VM's virtio-serial port. Short, because libvirt makes a socket's path of it.
 pub const PORT: &str = "benchyard";
+
+/// A file that lasts until the next boot: while it is missing, the bench has booted anew.
+pub const SET_UP: &str = "/run/benchyard/set-up";
+
+/// Where a container has the agent.
+pub const IN_CONTAINER: &str = "/.benchyard/agent";
 
 /// How much unacknowledged output a process may have before it is made to wait.
 pub const SPOOL_BYTES: usize = 16 << 20;
@@ -32,7 +39,9 @@ pub enum Request {
     Ping,
     /// Replies with [`Facts`].
     Facts,
+    /// Also writes [`SET_UP`].
     Renew(Identity),
+    Join(Membership),
     /// Starts a process, unless one has this id.
     Start {
         id: String,
@@ -135,6 +144,21 @@ pub struct HostKey {
 pub struct KernelIdentity {
     pub since_epoch: Duration,
     pub entropy: [u8; 32],
+}
+
+/// A bench's place among those of its lease.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Membership {
+    /// Each bench's address and names.
+    pub hosts: Vec<(IpAddr, Vec<String>)>,
+    pub card: Option<Card>,
+}
+
+/// A network card that is being plugged in, and its address in a network of 256.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Card {
+    pub mac: String,
+    pub address: Ipv4Addr,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -15,7 +15,7 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 use crate::files::{self, Rights};
 use crate::process::Processes;
 use crate::protocol::{Reply, Request, mux_config};
-use crate::{Tried, frame, handshake, identity};
+use crate::{Tried, frame, handshake, identity, peers};
 
 type Stream = Compat<yamux::Stream>;
 
@@ -53,6 +53,7 @@ impl Agent {
             Request::Ping => reply(to, Ok(())).await,
             Request::Facts => reply(to, Ok(identity::facts())).await,
             Request::Renew(identity) => reply(to, identity::renew(&identity)).await,
+            Request::Join(membership) => reply(to, spawn_blocking(move || peers::join(&membership)).await?).await,
             Request::Start { id, spec } => reply(to, self.processes.start(&id, *spec).map(drop)).await,
             Request::Attach { id, spec, offset } => {
                 let process = match spec {

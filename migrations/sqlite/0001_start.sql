@@ -8,15 +8,25 @@ CREATE TABLE installation (
 
 CREATE TABLE tokens (
     hash       TEXT PRIMARY KEY,
-    name       TEXT NOT NULL,
+    name       TEXT NOT NULL UNIQUE,
+    owner      TEXT NOT NULL,
+    admin      BIGINT NOT NULL,
+    priority   TEXT NOT NULL,
     created_at BIGINT NOT NULL
+);
+
+-- The holder is `user:NAME`, `token:NAME` or `user:*`.
+CREATE TABLE quotas (
+    holder  TEXT PRIMARY KEY,
+    benches BIGINT NOT NULL
 );
 
 -- An agent's channel is exclusive: it serves the server with the highest epoch.
 CREATE TABLE providers (
-    name  TEXT PRIMARY KEY,
-    owner TEXT NOT NULL,
-    epoch BIGINT NOT NULL
+    name     TEXT PRIMARY KEY,
+    owner    TEXT NOT NULL,
+    epoch    BIGINT NOT NULL,
+    draining BIGINT NOT NULL DEFAULT 0
 );
 
 -- The commit of each role as last seen valid, which stands in while the role is broken.
@@ -51,6 +61,8 @@ CREATE TABLE benches (
     id         TEXT PRIMARY KEY,
     snapshot   TEXT NOT NULL REFERENCES snapshots (id),
     state      TEXT NOT NULL,
+    -- Means something only while it is leased.
+    phase      TEXT NOT NULL DEFAULT 'running',
     created_at BIGINT NOT NULL
 );
 CREATE INDEX benches_by_snapshot ON benches (snapshot, state, created_at);
@@ -60,16 +72,20 @@ CREATE TABLE leases (
     id              TEXT PRIMARY KEY,
     name            TEXT,
     owner           TEXT NOT NULL,
+    token           TEXT NOT NULL,
+    priority        TEXT NOT NULL,
     state           TEXT NOT NULL,
     ttl             BIGINT NOT NULL,
     require_current BIGINT NOT NULL,
     kept            BIGINT NOT NULL DEFAULT 0,
+    -- Whether a slot has no bench, so that a hand-over need not look at every active lease.
+    open            BIGINT NOT NULL DEFAULT 1,
     -- When a waiting lease gives up, or an active one expires.
     deadline        BIGINT NOT NULL,
     error           TEXT,
     created_at      BIGINT NOT NULL
 );
-CREATE INDEX leases_by_state ON leases (state, deadline);
+CREATE INDEX leases_by_state ON leases (state, open);
 CREATE INDEX leases_by_name ON leases (name);
 CREATE UNIQUE INDEX one_live_lease_a_name ON leases (name) WHERE state IN ('waiting', 'active');
 
@@ -78,10 +94,12 @@ CREATE TABLE slots (
     position BIGINT NOT NULL,
     name     TEXT NOT NULL,
     role     TEXT NOT NULL,
-    -- The last line of defence for "a bench serves one lease".
+    -- The last line of defence for "a bench serves one lease". Null while it waits for one.
     bench    TEXT UNIQUE,
     snapshot TEXT REFERENCES snapshots (id),
     behind   BIGINT NOT NULL DEFAULT 0,
+    -- What last went wrong with its bench.
+    note     TEXT,
     PRIMARY KEY (lease, position)
 );
 CREATE INDEX slots_by_name ON slots (name);
@@ -91,6 +109,9 @@ CREATE TABLE runs (
     job         TEXT,
     lease       TEXT NOT NULL REFERENCES leases (id),
     slot        BIGINT NOT NULL,
+    -- What it started on; a reset gives the slot another.
+    bench       TEXT,
+    snapshot    TEXT REFERENCES snapshots (id),
     state       TEXT NOT NULL,
     request     TEXT NOT NULL,
     -- The result files that were there before the command started.

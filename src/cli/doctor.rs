@@ -96,6 +96,9 @@ async fn try_container(provider: &dyn Provider, scratch: &Path) -> Result<()> {
         becomes: None,
     };
     provider.create(&machine).await?;
+    let progress = Progress::default();
+    let arrival = tokio::time::timeout(Duration::from_secs(120), provider.arrive(&machine, &progress)).await;
+    arrival.with_context(|| format!("a container does not start: {}", progress.now()))??;
     let greeting =
         tokio::time::timeout(Duration::from_secs(30), Guest::greet(provider.connect(machine.bench).await?, 0));
     Ok(greeting.await.context("the agent does not answer")?.context("the agent does not start")?.ping().await?)
@@ -120,7 +123,7 @@ pub async fn examine(settings: &Settings) -> Result<u8> {
         let size = Resources::from(role.size);
         let too_small = |name: &String| findings.capacities.get(name).is_some_and(|capacity| !capacity.holds(size));
         let fault = match provider::placement(&role, &kinds) {
-            Ok(names) if names.iter().all(too_small) => {
+            Ok(names) if names.keys().all(too_small) => {
                 format!("it needs {size}; lower its `size` or raise a provider's `capacity`")
             }
             Ok(_) => continue,

@@ -44,11 +44,7 @@ impl Init {
             &self.dir.join("lab"),
             &files.iter().map(|(path, content)| (path.as_str(), *content)).collect::<Vec<_>>(),
         )?;
-        let kind = match self.provider {
-            ProviderKind::Podman => "podman",
-            ProviderKind::Libvirt => "libvirt",
-        };
-        std::fs::write(&settings, include_str!("benchyard.yaml").replace("KIND", kind))
+        std::fs::write(&settings, include_str!("benchyard.yaml").replace("KIND", self.provider.word()))
             .with_context(|| format!("cannot write {}", settings.display()))?;
         say(format_args!(
             "wrote {dir}/benchyard.yaml and the lab {dir}/lab. Next, in {dir}:

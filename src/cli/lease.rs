@@ -7,7 +7,7 @@ use super::client::Client;
 use super::interruption;
 use super::look::word;
 use super::screen::{Wait, print, print_json, say, say_if_behind};
-use crate::store::LeaseState;
+use crate::store::{LeaseState, Priority};
 use crate::units::Span;
 use crate::web::leases::{ExtensionWish, LeaseView, LeaseWish};
 
@@ -21,42 +21,80 @@ pub struct Lease {
     /// A name for the lease and its bench; several benches become NAME-ROLE
     #[arg(long)]
     name: Option<String>,
-    /// Use this image instead of the role's own
-    #[arg(long)]
-    image: Option<String>,
+    #[command(flatten)]
+    choice: Choice,
     /// How long the lease lasts [default: 2h]
     #[arg(long, value_name = "TIME")]
     ttl: Option<Span>,
     /// Give up if there are no benches after this long [default: 10m]
     #[arg(long, value_name = "TIME")]
     wait: Option<Span>,
+}
+
+/// What `lease` and `run` may say of their benches.
+#[derive(clap::Args)]
+pub struct Choice {
+    /// Use this image instead of the role's own
+    #[arg(long)]
+    pub image: Option<String>,
+    /// Take the role from this branch, tag or commit of the lab; its image still comes from the main branch
+    #[arg(long = "ref", value_name = "REF")]
+    pub reference: Option<String>,
+    /// Give an unmerged --ref the role's secrets; for admins
+    #[arg(long, requires = "reference")]
+    pub with_secrets: bool,
     /// Wait or fail rather than take a version that is behind the lab
     #[arg(long)]
-    require_current: bool,
+    pub require_current: bool,
+    /// The place in the queue [default: the token's]
+    #[arg(long, value_enum)]
+    pub priority: Option<Priority>,
+}
+
+/// Shows why a lease waits, until it is `done`. Fails if it is over by then.
+pub async fn await_lease(
+    client: &Client,
+    mut lease: LeaseView,
+    done: impl Fn(&LeaseView) -> bool,
+) -> Result<LeaseView> {
+    let (id, mut wait) = (lease.id.to_string(), Wait::default());
+    while !done(&lease) {
+        lease = client.call(Method::GET, &["leases", &id], &[("wait", "500ms")]).await?;
+        lease.waiting.as_ref().inspect(|waiting| wait.show(waiting));
+    }
+    if lease.state != LeaseState::Active {
+        bail!(lease.error.unwrap_or_else(|| format!("lease {id} was {}", word(lease.state))));
+    }
+    Ok(lease)
 }
 
 impl Lease {
     pub async fn execute(self, client: &Client, json: bool) -> Result<u8> {
-        let Lease { roles, name, image, ttl, wait, require_current } = self;
-        let mut lease: LeaseView = client
-            .post(&["leases"], &LeaseWish { roles, name, image, ttl, wait, require_current, tentative: true })
-            .await?;
-        let (id, mut wait) = (lease.id.to_string(), Wait::default());
-        let path = ["leases", &id];
-        let mut interrupted = std::pin::pin!(interruption()?);
-        while lease.state == LeaseState::Waiting {
-            lease = tokio::select! {
-                lease = client.call(Method::GET, &path, &[("wait", "500ms")]) => lease?,
-                status = &mut interrupted => return client.once(client.request(Method::DELETE, &path)).await.map(|_| status),
-            };
-            lease.waiting.as_ref().inspect(|waiting| wait.show(waiting));
-        }
-        wait.end();
-        if lease.state != LeaseState::Active {
-            bail!(lease.error.unwrap_or_else(|| format!("lease {id} was {}", word(lease.state))));
-        }
-        let confirm = || Ok(client.request(Method::POST, &["leases", &id, "extend"]).json(&ExtensionWish { ttl }));
-        let lease: LeaseView = client.insist(confirm).await?.json().await?;
+        let Lease { roles, name, choice, ttl, wait } = self;
+        let Choice { image, reference, with_secrets, require_current, priority } = choice;
+        let wish = LeaseWish {
+            roles,
+            name,
+            image,
+            reference,
+            with_secrets,
+            priority,
+            ttl,
+            wait,
+            require_current,
+            tentative: true,
+        };
+        let lease: LeaseView = client.post(&["leases"], &wish).await?;
+        let id = lease.id.to_string();
+        let granted = async {
+            await_lease(client, lease, |lease| lease.state != LeaseState::Waiting).await?;
+            let confirm = || Ok(client.request(Method::POST, &["leases", &id, "extend"]).json(&ExtensionWish { ttl }));
+            await_lease(client, client.insist(confirm).await?.json().await?, |lease| lease.settled).await
+        };
+        let lease = tokio::select! {
+            lease = granted => lease?,
+            status = interruption()? => return client.once(client.request(Method::DELETE, &["leases", &id])).await.map(|_| status),
+        };
         for bench in &lease.benches {
             say_if_behind(bench);
             say(format_args!(

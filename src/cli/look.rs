@@ -10,7 +10,7 @@ use super::screen::{print, print_json, print_table, say};
 use crate::ids::RunId;
 use crate::moment::Moment;
 use crate::pool::{BenchStatus, LabStatus, PoolStatus, ProviderStatus};
-use crate::store::RunState;
+use crate::store::{Phase, RunState};
 use crate::units::Span;
 use crate::web::leases::LeaseView;
 use crate::web::runs::{Page, RunView};
@@ -20,7 +20,7 @@ pub fn word(state: impl serde::Serialize) -> String {
     serde_json::json!(state).as_str().unwrap_or_default().into()
 }
 
-fn or_dash(value: Option<impl ToString>) -> String {
+pub fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
 
@@ -80,7 +80,7 @@ pub async fn benches(client: &Client, json: bool) -> Result<()> {
             bench.role,
             bench.role_version,
             bench.provider,
-            word(bench.state),
+            bench.phase.filter(|&phase| phase != Phase::Running).map_or(word(bench.state), word),
             or_dash(bench.lease),
             or_dash(left),
             bench.doing.unwrap_or_default(),
@@ -104,11 +104,13 @@ pub async fn leases(client: &Client, json: bool) -> Result<()> {
             lease.id.to_string(),
             or_dash(lease.name),
             word(lease.state),
+            lease.owner,
+            word(lease.priority),
             or_dash(left),
             lease.waiting.map_or(benches, |waiting| waiting.reason),
         ]
     };
-    print_table(["LEASE", "NAME", "STATE", "LEFT", "BENCHES"], leases.into_iter().map(row))
+    print_table(["LEASE", "NAME", "STATE", "USER", "PRIORITY", "LEFT", "BENCHES"], leases.into_iter().map(row))
 }
 
 #[derive(clap::Args)]

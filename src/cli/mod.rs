@@ -1,5 +1,6 @@
 //! The command line. Data goes to stdout and progress to stderr.
 
+mod access;
 mod client;
 mod copy;
 mod doctor;
@@ -8,6 +9,8 @@ mod forward;
 mod lab;
 mod lease;
 mod look;
+mod power;
+mod providers;
 mod report;
 mod run;
 mod screen;
@@ -20,6 +23,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::ids::RunId;
 use crate::job::ERRORED;
+use crate::pool::Change;
 use client::Client;
 
 /// Clean, configured machines for CI jobs and testers.
@@ -61,6 +65,17 @@ enum Command {
     Cp(copy::Copy),
     /// Make ports of a leased bench reachable on this machine's loopback
     Forward(forward::Forward),
+    /// Reboot a leased bench, and wait until it is ready again
+    Reboot(power::Bench),
+    /// Shut a leased bench down; it keeps its files, and frees its CPUs and memory
+    Stop(power::Bench),
+    /// Start a stopped bench
+    #[command(subcommand)]
+    Power(power::Power),
+    /// Replace a leased bench with a clean one, under the same name and lease
+    Reset(power::Bench),
+    /// Print what a leased bench wrote to its console
+    Console(power::Bench),
     /// Make a lease last longer
     Extend(lease::Extend),
     /// Give a lease back; its benches are destroyed
@@ -74,6 +89,8 @@ enum Command {
     Benches,
     /// List the waiting and active leases
     Leases,
+    /// Show each provider's health and use
+    Providers,
     /// List runs, newest first
     Runs(look::Runs),
     /// Print a run's output, or the log of a role's latest build
@@ -88,6 +105,13 @@ enum Command {
     Cancel { run: RunId },
     /// Build a role anew, while its present snapshot keeps serving
     Rebuild { role: String },
+    /// Empty a provider for maintenance; no lease ends for it
+    Drain(providers::Drain),
+    /// Make, list and revoke tokens
+    #[command(subcommand)]
+    Token(access::Tokens),
+    /// Show the quotas, or set how many benches a user or a token may have at a time
+    Quota(access::Quota),
     /// Summarise JUnit, TRX and TAP files, with no server
     Report(report::Report),
     /// Print a completion script for a shell
@@ -148,6 +172,17 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Login(login) => login.execute().await,
         Command::Cp(copy) => copy.execute(&client()?).await,
         Command::Forward(forward) => forward.execute(&client()?).await,
+        Command::Reboot(bench) => bench.change(&client()?, Change::Reboot, json).await,
+        Command::Stop(bench) | Command::Power(power::Power::Off(bench)) => {
+            bench.change(&client()?, Change::Stop, json).await
+        }
+        Command::Power(power::Power::On(bench)) => bench.change(&client()?, Change::PowerOn, json).await,
+        Command::Reset(bench) => bench.change(&client()?, Change::Reset, json).await,
+        Command::Console(bench) => bench.console(&client()?).await,
+        Command::Providers => providers::list(&client()?, json).await,
+        Command::Drain(drain) => drain.execute(&client()?).await,
+        Command::Token(tokens) => tokens.execute(&client()?, json).await,
+        Command::Quota(quota) => quota.execute(&client()?, json).await,
         Command::Extend(extend) => extend.execute(&client()?, json).await,
         Command::Release { lease } => lease::release(&client()?, &lease, json).await,
         Command::Pools => look::pools(&client()?, json).await,

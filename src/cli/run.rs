@@ -13,6 +13,7 @@ use reqwest::Method;
 
 use super::client::{Client, body_reader};
 use super::copy::archive_body;
+use super::lease::Choice;
 use super::report::failure_line;
 use super::screen::{Output, Wait, print_json, say, say_if_behind};
 use super::upload::Upload;
@@ -29,8 +30,9 @@ const SHOWN_FAILURES: usize = 10;
 #[command(after_help = "Exits with the command's status; with 1 if a test failed, 124 at the time-out, and 125 if \
     Benchyard or the bench failed or declared results are missing.")]
 pub struct Run {
-    #[arg(required_unless_present = "lease")]
-    role: Option<String>,
+    /// The command runs on the last one's bench, and reaches the others by their roles' names
+    #[arg(required_unless_present = "lease", value_name = "ROLE")]
+    roles: Vec<String>,
     /// Copy this folder into /work, where the command starts; without .git, .env and what .benchyardignore names
     #[arg(long, value_name = "DIR")]
     upload: Option<PathBuf>,
@@ -58,14 +60,10 @@ pub struct Run {
     /// Give up if there is no bench after this long
     #[arg(long, value_name = "TIME", default_value = "30m")]
     wait: Span,
-    /// Use this image instead of the role's own
-    #[arg(long, conflicts_with = "lease")]
-    image: Option<String>,
-    /// Wait or fail rather than take a version that is behind the lab
-    #[arg(long, conflicts_with = "lease")]
-    require_current: bool,
+    #[command(flatten)]
+    choice: Choice,
     /// Run on this lease's bench, and leave it leased
-    #[arg(long, value_name = "ID")]
+    #[arg(long, value_name = "ID", conflicts_with = "Choice")]
     lease: Option<String>,
     /// Record where the run came from, such as the CI job's page
     #[arg(long, value_name = "URL")]
@@ -76,14 +74,19 @@ pub struct Run {
 }
 
 impl Run {
-    pub async fn execute(self, client: &Client, json: bool) -> Result<u8> {
+    pub async fn execute(mut self, client: &Client, json: bool) -> Result<u8> {
         let upload = self.upload.as_deref().map(Upload::scan).transpose()?.map(Arc::new);
         if let Some(dir) = &self.download {
             std::fs::create_dir_all(dir).with_context(|| format!("cannot download into {}", dir.display()))?;
         }
+        let Choice { image, reference, with_secrets, require_current, priority } = self.choice;
         let request = RunRequest {
-            role: self.role,
-            image: self.image,
+            role: self.roles.pop(),
+            with: self.roles,
+            image,
+            reference,
+            with_secrets,
+            priority,
             lease: self.lease,
             command: self.command,
             env: self.env.into_iter().collect(),
@@ -94,7 +97,7 @@ impl Run {
             keep_on_failure: self.keep_on_failure,
             timeout: self.timeout,
             wait: self.wait,
-            require_current: self.require_current,
+            require_current,
             heartbeat: true,
             link: self.link,
         };

@@ -86,11 +86,11 @@ pub struct Wait {
 
 impl Wait {
     pub fn show(&mut self, waiting: &Waiting) {
-        let text = format!(
-            "waiting (number {} in the queue): {}",
-            waiting.position,
-            waiting.reason.lines().next().unwrap_or_default()
-        );
+        let reason = waiting.reason.lines().next().unwrap_or_default();
+        let text = match waiting.position {
+            0 => format!("waiting: {reason}"),
+            position => format!("waiting (number {position} in the queue): {reason}"),
+        };
         if std::io::stderr().is_terminal() {
             let spinner = self.spinner.get_or_insert_with(|| {
                 let style = ProgressStyle::with_template("{spinner} {elapsed:>3} {wide_msg}")

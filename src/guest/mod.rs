@@ -7,7 +7,7 @@ use std::io;
 use std::sync::Arc;
 use std::task::Poll;
 
-use benchyard_agent::protocol::{Access, Entry, Facts, Identity, MAX_STREAMS, Reply, Request, mux_config};
+use benchyard_agent::protocol::{Access, Entry, Facts, Identity, MAX_STREAMS, Membership, Reply, Request, mux_config};
 use benchyard_agent::{frame, handshake};
 use bytes::Bytes;
 use futures_util::TryStreamExt;
@@ -21,7 +21,9 @@ pub use process::{Attachment, Event};
 pub use stream::Stream;
 
 /// The agent itself, a static program.
-pub static AGENT: &[u8] = include_bytes!(env!("BENCHYARD_AGENT"));
+pub static AGENT: &[u8] = include_bytes!(concat!(env!("BENCHYARD_GUEST_PROGRAMS"), "/agent"));
+/// Puts the agent together in a pod.
+pub static LOADER: &[u8] = include_bytes!(concat!(env!("BENCHYARD_GUEST_PROGRAMS"), "/loader"));
 
 /// A byte stream to an agent, as a provider opens it.
 pub struct Channel {
@@ -167,6 +169,10 @@ impl Guest {
 
     pub async fn renew(&self, identity: Identity) -> Result<()> {
         self.ask(&Request::Renew(identity)).await
+    }
+
+    pub async fn join(&self, membership: Membership) -> Result<()> {
+        self.ask(&Request::Join(membership)).await
     }
 
     pub async fn sync(&self) -> Result<()> {

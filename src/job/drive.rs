@@ -15,9 +15,10 @@ use super::log::Log;
 use super::verdict::{Ending, Results, Summary, verdict};
 use super::{Live, Order, Runs, WORK, outcomes};
 use crate::guest::{self, Event, Guest};
+use crate::ids::BenchId;
 use crate::moment::Moment;
-use crate::pool::Leased;
-use crate::store::{LeaseFate, LeaseState, Run, RunState};
+use crate::pool::{Leased, Refusal};
+use crate::store::{Lease, LeaseFate, LeaseState, Run, RunState};
 
 /// How long past the time-out the agent may take to report it.
 const PATIENCE: Duration = Duration::from_secs(90);
@@ -70,8 +71,20 @@ impl Driver<'_> {
     }
 
     async fn stop_command(&self) -> Result<()> {
-        let Leased { bench, snapshot } = self.runs.pool.lease_by_id(self.run.lease).await?.leased(self.run.slot)?;
-        Ok(self.runs.pool.reach(bench, snapshot).await?.stop(&self.run.id.to_string()).await?)
+        let leased = self.runs.pool.lease_by_id(self.run.lease).await?.leased(self.run.slot)?;
+        Ok(self.runs.pool.reach(leased).await?.stop(&self.run.id.to_string()).await?)
+    }
+
+    /// The run's bench, unless that or another of its own lease has gone.
+    fn bench_in(&self, lease: &Lease, expected: Option<BenchId>) -> Result<Leased> {
+        let leased = lease.leased(self.run.slot)?;
+        ensure!(expected.is_none_or(|bench| bench == leased.bench), "its bench was reset");
+        // A test may well stop one of the others, but none may vanish under it.
+        let lost = lease.slots.iter().find(|slot| slot.bench.is_some() && slot.phase.is_none());
+        if let Some(slot) = lost.filter(|_| self.order.owns_lease) {
+            bail!("bench {} is gone: {}", slot.name, slot.note.as_deref().unwrap_or_default());
+        }
+        Ok(leased)
     }
 
     async fn perform(&self) -> Result<Outcome> {
@@ -80,14 +93,15 @@ impl Driver<'_> {
         let leased = loop {
             let lease = pool.lease_by_id(self.run.lease).await?;
             if lease.state != LeaseState::Waiting {
-                break lease.leased(self.run.slot)?;
+                break self.bench_in(&lease, self.run.bench)?;
             }
             changes.fired().await;
         };
         let lease_ends = async {
             loop {
                 changes.fired().await;
-                pool.lease_by_id(self.run.lease).await?.leased(self.run.slot).context("the run lost its bench")?;
+                self.bench_in(&pool.lease_by_id(self.run.lease).await?, Some(leased.bench))
+                    .context("the run lost its bench")?;
             }
         };
         tokio::select! {
@@ -105,10 +119,17 @@ impl Driver<'_> {
                 while order.upload && !runs.folders.upload(run.id).exists() {
                     self.live.uploaded.notified().await;
                 }
-                let prepared = timeout(TRANSFER, self.on_bench(leased, |guest| self.prepare(guest))).await;
+                let prepare = async |guest| {
+                    runs.pool.await_running(leased.bench).await?;
+                    self.prepare(guest).await
+                };
+                let prepared = timeout(TRANSFER, self.on_bench(leased, prepare)).await;
                 let stale = prepared.context("the bench did not take the upload within half an hour")??;
                 let now = Moment::now();
-                runs.pool.store.start_run(run.id, &serde_json::to_string(&stale)?, now).await?;
+                runs.pool
+                    .store
+                    .start_run(run.id, (leased.bench, leased.snapshot), &serde_json::to_string(&stale)?, now)
+                    .await?;
                 (stale, now)
             }
         };
@@ -146,13 +167,19 @@ impl Driver<'_> {
         leased: Leased,
         stage: impl Fn(Guest) -> F,
     ) -> Result<T> {
-        for _ in 0..MAX_LOSSES {
-            match stage(self.runs.pool.reach(leased.bench, leased.snapshot).await?).await {
-                Err(error) if matches!(error.downcast_ref(), Some(guest::Error::Lost)) => {
-                    tokio::time::sleep(Duration::from_millis(50)).await
-                }
-                outcome => return outcome,
+        let mut losses = 0;
+        while losses < MAX_LOSSES {
+            let error = match async { stage(self.runs.pool.reach(leased).await?).await }.await {
+                Ok(done) => return Ok(done),
+                Err(error) => error,
+            };
+            match (error.downcast_ref(), error.downcast_ref()) {
+                (Some(guest::Error::Lost), _) => losses += 1,
+                // The command goes on meanwhile, and the stage's own time-out ends the wait.
+                (_, Some(Refusal::Away(_))) => {}
+                _ => return Err(error),
             }
+            tokio::time::sleep(Duration::from_millis(50)).await;
         }
         bail!("the connection to the bench was lost {MAX_LOSSES} times")
     }

@@ -22,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 use crate::ids::RunId;
 use crate::moment::Moment;
 use crate::pool::{LeaseRequest, Pool, Refusal};
-use crate::store::{LeaseState, Run, RunState};
+use crate::store::{LeaseState, Run, RunState, Token};
 pub use folder::{RunFile, RunFolders, inside};
 pub use outcomes::TestOutcome;
 pub use request::{Order, RunRequest, check_command};
@@ -70,30 +70,30 @@ impl Runs {
         self.live.lock().get(&id).cloned()
     }
 
-    pub async fn submit(self: &Arc<Self>, request: RunRequest, owner: String) -> Result<Run> {
+    pub async fn submit(self: &Arc<Self>, caller: &Token, request: RunRequest) -> Result<Run> {
         let (order, spec) = request.check(&self.pool)?;
         let (new_lease, lease, slot) = match &request.lease {
             Some(reference) => {
-                let lease = self.pool.find_lease(reference).await?;
+                let lease = self.pool.own_lease(caller, reference).await?;
                 ensure!(lease.state == LeaseState::Active, lease.inactive());
                 let slot = request.slot_in(&lease, reference)?;
                 (None, lease.id, slot)
             }
             None => {
-                let (roles, image, require_current) =
-                    (request.role.into_iter().collect(), request.image, request.require_current);
                 let wish = LeaseRequest {
-                    roles,
+                    roles: request.with.into_iter().chain(request.role).collect(),
                     name: None,
-                    image,
-                    owner,
+                    image: request.image,
+                    reference: request.reference,
+                    with_secrets: request.with_secrets,
+                    priority: request.priority,
                     ttl: request.timeout.0 + OVERHEAD,
                     wait: request.wait.0,
-                    require_current,
+                    require_current: request.require_current,
                 };
-                let new = self.pool.draft_lease(wish).await?;
-                let id = new.id;
-                (Some(new), id, 0)
+                let new = self.pool.draft_lease(caller, wish).await?;
+                let (id, last) = (new.id, new.slots.len() - 1);
+                (Some(new), id, last)
             }
         };
         let run = Run {
@@ -101,6 +101,8 @@ impl Runs {
             job: None,
             lease,
             slot,
+            bench: None,
+            snapshot: None,
             state: RunState::Queued,
             request: serde_json::to_string(&order)?,
             stale_files: None,
@@ -121,8 +123,15 @@ impl Runs {
         Ok(self.pool.store.run(id).await?.ok_or_else(|| Refusal::NotFound(format!("there is no run {id}")))?)
     }
 
-    pub async fn upload(&self, id: RunId, archive: impl AsyncRead + Unpin) -> Result<()> {
+    /// For a caller who means to steer it.
+    pub async fn own(&self, caller: &Token, id: RunId) -> Result<Run> {
         let run = self.get(id).await?;
+        caller.may_use(&self.pool.lease_by_id(run.lease).await?)?;
+        Ok(run)
+    }
+
+    pub async fn upload(&self, run: Run, archive: impl AsyncRead + Unpin) -> Result<()> {
+        let id = run.id;
         ensure!(Order::of(&run)?.upload, Refusal::Conflict(format!("run {id} was started without `upload`")));
         // An upload that is repeated after a lost answer is no error.
         if run.state == RunState::Queued && !self.folders.upload(id).exists() {

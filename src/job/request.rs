@@ -8,8 +8,9 @@ use benchyard_agent::protocol::Spec;
 use serde::{Deserialize, Serialize};
 
 use super::{WORK, inside};
+use crate::lab::Variant;
 use crate::pool::{Pool, Refusal};
-use crate::store::{Lease, Run};
+use crate::store::{Lease, Priority, Run};
 use crate::units::Span;
 
 const MAX_GLOBS: usize = 100;
@@ -19,7 +20,18 @@ const MAX_GLOBS: usize = 100;
 pub struct RunRequest {
     /// May be left out with `lease`.
     pub role: Option<String>,
+    /// Further roles, whose benches the command reaches by those names.
+    #[serde(default)]
+    pub with: Vec<String>,
     pub image: Option<String>,
+    /// Takes the roles from this branch, tag or commit of the lab.
+    #[serde(rename = "ref")]
+    pub reference: Option<String>,
+    /// Gives an unmerged `ref` the roles' secrets. For admins.
+    #[serde(default)]
+    pub with_secrets: bool,
+    /// Default: the token's.
+    pub priority: Option<Priority>,
     /// Runs on this lease or leased bench, and leaves it leased.
     pub lease: Option<String>,
     /// The program and its arguments; no shell reads them.
@@ -115,10 +127,17 @@ impl RunRequest {
         check_command(&self.command, self.env.iter().chain(&self.secret_env))?;
         pool.check_ttl("a time-out", self.timeout.0)?;
         self.keep_on_failure.map(|span| pool.check_ttl("the time to keep a bench", span.0)).transpose()?;
-        let for_own_lease = self.keep_on_failure.is_some() || self.image.is_some() || self.require_current;
+        let for_own_lease = self.keep_on_failure.is_some()
+            || self.image.is_some()
+            || self.require_current
+            || self.reference.is_some()
+            || self.priority.is_some()
+            || !self.with.is_empty();
         ensure!(
             self.lease.is_none() || !for_own_lease,
-            invalid("a run on a given lease can't choose its image or version, or keep its bench; the lease decides")
+            invalid(
+                "a run on a given lease can't choose its benches, image, version or priority, or keep its bench; the lease decides"
+            )
         );
         if let Some(link) = &self.link {
             ensure!(
@@ -154,9 +173,8 @@ impl RunRequest {
 
     /// The slot of a given lease that the run is for.
     pub(super) fn slot_in(&self, lease: &Lease, reference: &str) -> Result<usize> {
-        let has_role = |slot: &usize| {
-            self.role.as_deref().is_none_or(|role| lease.slots[*slot].role.split('@').next() == Some(role))
-        };
+        let has_role =
+            |slot: &usize| self.role.as_deref().is_none_or(|role| Variant::of(&lease.slots[*slot].role).role == role);
         let named = lease.slot_named(reference);
         let fitting: Vec<_> =
             (0..lease.slots.len()).filter(|&slot| named.is_none_or(|named| named == slot)).filter(has_role).collect();

@@ -6,8 +6,9 @@ use anyhow::{Result, bail, ensure};
 
 use super::{Pool, Refusal, Waiting};
 use crate::ids::{BenchId, LeaseId, SnapshotId};
+use crate::lab::Variant;
 use crate::moment::Moment;
-use crate::store::{Lease, LeaseState, NewLease, Terms};
+use crate::store::{Lease, LeaseState, NewLease, Phase, Priority, Terms, Token};
 use crate::units::Span;
 
 const MAX_SLOTS: usize = 64;
@@ -16,17 +17,43 @@ pub struct LeaseRequest {
     pub roles: Vec<String>,
     pub name: Option<String>,
     pub image: Option<String>,
-    pub owner: String,
+    /// A branch, a tag or a commit of the lab.
+    pub reference: Option<String>,
+    pub with_secrets: bool,
+    pub priority: Option<Priority>,
     pub ttl: Duration,
     pub wait: Duration,
     pub require_current: bool,
 }
 
 /// A bench in an active lease.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Leased {
     pub bench: BenchId,
     pub snapshot: SnapshotId,
+}
+
+/// What a lease's benches call each other: `web`, `web-2`.
+pub fn labels<'a>(roles: impl IntoIterator<Item = &'a str>) -> Vec<String> {
+    let mut labels = Vec::new();
+    for role in roles.into_iter().map(|role| Variant::of(role).role) {
+        let numbered = (2..).map(|number| format!("{role}-{number}"));
+        labels.extend([role.to_owned()].into_iter().chain(numbered).find(|label| !labels.contains(label)));
+    }
+    labels
+}
+
+impl Token {
+    /// Refuses what is another user's, unless this is an admin's token.
+    pub fn may_use(&self, lease: &Lease) -> Result<(), Refusal> {
+        if self.admin || self.user == lease.owner {
+            return Ok(());
+        }
+        Err(Refusal::Forbidden(format!(
+            "lease {} belongs to {}, and this token to {}",
+            lease.id, lease.owner, self.user
+        )))
+    }
 }
 
 impl Lease {
@@ -45,12 +72,13 @@ impl Lease {
 
     pub fn inactive(&self) -> Refusal {
         match self.state {
-            LeaseState::Waiting | LeaseState::Active => {
-                Refusal::Conflict(format!("lease {} is still waiting for its benches", self.id))
-            }
+            LeaseState::Waiting => Refusal::Conflict(format!("lease {} is still waiting for its benches", self.id)),
+            LeaseState::Active => Refusal::Conflict(format!("a bench of lease {} is being reset", self.id)),
             LeaseState::Released => Refusal::Gone(format!("lease {} was released", self.id)),
             LeaseState::Expired => Refusal::Gone(format!("lease {} expired at {}", self.id, self.deadline)),
-            LeaseState::Lost => Refusal::Gone(format!("lease {} is over: its machine has stopped", self.id)),
+            LeaseState::Lost => {
+                Refusal::Gone(format!("lease {} is over: {}", self.id, self.error.as_deref().unwrap_or_default()))
+            }
             LeaseState::Refused => Refusal::Gone(self.error.clone().unwrap_or_default()),
         }
     }
@@ -76,8 +104,24 @@ impl Pool {
     }
 
     /// Checks a request, and names its slots.
-    pub async fn draft_lease(&self, request: LeaseRequest) -> Result<NewLease> {
-        let LeaseRequest { roles, name, image, owner, ttl, wait, require_current } = request;
+    pub async fn draft_lease(&self, caller: &Token, request: LeaseRequest) -> Result<NewLease> {
+        let LeaseRequest { roles, name, image, reference, with_secrets, priority, ttl, wait, require_current } =
+            request;
+        let priority = priority.unwrap_or(caller.priority);
+        ensure!(
+            caller.admin || priority <= caller.priority,
+            Refusal::Forbidden(format!(
+                "token {} may not ask for so high a priority; ask an admin for one that may",
+                caller.name
+            ))
+        );
+        ensure!(reference.is_some() || !with_secrets, Refusal::Invalid("`with_secrets` goes with `ref`".into()));
+        // Or anybody could spell out a commit, and leave off the mark that keeps secrets from it.
+        if let Some(odd) = roles.iter().chain(&image).find(|name| name.contains(['@', '~', '+'])) {
+            bail!(Refusal::Invalid(format!(
+                "`{odd}` is not a name in the lab; an image goes in `--image`, and a commit in `--ref`"
+            )));
+        }
         ensure!(
             (1..=MAX_SLOTS).contains(&roles.len()),
             Refusal::Invalid(format!("a lease takes 1 to {MAX_SLOTS} roles"))
@@ -95,28 +139,32 @@ impl Pool {
         if require_current {
             self.fetch_lab().await?;
         }
+        let commit = match &reference {
+            Some(reference) => Some(self.resolve(caller, reference, with_secrets).await?),
+            None => None,
+        };
         let id = LeaseId::random();
         let mut slots = Vec::new();
-        for (position, role) in roles.iter().enumerate() {
-            let twins = roles[..position].iter().filter(|earlier| *earlier == role).count();
-            let label = if twins == 0 { role.clone() } else { format!("{role}-{}", twins + 1) };
+        for (role, label) in roles.iter().zip(labels(roles.iter().map(String::as_str))) {
             let slot = match &name {
                 Some(name) if roles.len() == 1 => name.clone(),
                 Some(name) => format!("{name}-{label}"),
                 None => format!("{label}-{}", id.to_string().trim_start_matches("l-")),
             };
-            self.require_role(role).await?;
+            let unmerged = commit.as_ref().is_some_and(|(_, unmerged)| *unmerged);
+            let mut variant =
+                Variant { role, image: None, commit: commit.as_ref().map(|(id, _)| id.as_str()), unmerged };
             // On its own image, a role is just itself, with its pool.
-            let own_image =
-                self.lab.roles().get(role).and_then(|wanted| wanted.valid).map(|(role, _)| role.image.name.clone());
-            let role = image
-                .as_ref()
-                .filter(|&image| Some(image) != own_image.as_ref())
-                .map_or(role.clone(), |image| format!("{role}@{image}"));
+            let own = self.lab.roles().get(&variant.to_string()).and_then(|wanted| wanted.valid);
+            variant.image = image.as_deref().filter(|image| own.is_none_or(|(role, _)| role.image.name != *image));
+            let role = variant.to_string();
+            let _known = self.read_commit_of(&role).await?;
             self.require_role(&role).await?;
+            self.demand.lock().asked(&role, Moment::now());
             slots.push((slot, role));
         }
-        Ok(NewLease { id, name, owner, slots, ttl, wait, require_current })
+        let (owner, token) = (caller.user.clone(), caller.name.clone());
+        Ok(NewLease { id, name, owner, token, priority, slots, ttl, wait, require_current })
     }
 
     /// For the store's hand-over.
@@ -125,8 +173,8 @@ impl Pool {
         move |role| roles.terms(role)
     }
 
-    pub async fn lease(&self, request: LeaseRequest) -> Result<Lease> {
-        let new = self.draft_lease(request).await?;
+    pub async fn lease(&self, caller: &Token, request: LeaseRequest) -> Result<Lease> {
+        let new = self.draft_lease(caller, request).await?;
         self.store.open_lease(&new, &self.terms()).await?;
         self.wake();
         self.lease_by_id(new.id).await
@@ -146,15 +194,29 @@ impl Pool {
         })?)
     }
 
-    /// A leased bench by its id or name, or by its lease's if that has only one.
-    pub async fn find_bench(&self, reference: &str) -> Result<Leased> {
+    /// The same, for a caller who means to use or change it.
+    pub async fn own_lease(&self, caller: &Token, reference: &str) -> Result<Lease> {
         let lease = self.find_lease(reference).await?;
+        caller.may_use(&lease)?;
+        Ok(lease)
+    }
+
+    /// A running bench by its id or name, or by its lease's if that has only one.
+    pub async fn find_bench(&self, caller: &Token, reference: &str) -> Result<Leased> {
+        let (lease, slot) = self.find_slot(caller, reference).await?;
+        let lease = self.at_rest(lease, slot).await?;
+        lease.slots[slot].check_running()?;
+        Ok(lease.leased(slot)?)
+    }
+
+    pub(super) async fn find_slot(&self, caller: &Token, reference: &str) -> Result<(Lease, usize)> {
+        let lease = self.own_lease(caller, reference).await?;
         let named = lease.slot_named(reference);
         if named.is_none() && lease.slots.len() > 1 {
             let names: Vec<_> = lease.slots.iter().map(|slot| slot.name.as_str()).collect();
             bail!(Refusal::Invalid(format!("lease {reference} has several benches; name one of {}", names.join(", "))));
         }
-        Ok(lease.leased(named.unwrap_or(0))?)
+        Ok((lease, named.unwrap_or(0)))
     }
 
     /// Makes a lease last `ttl` from now, or leaves it if it lasts longer already.
@@ -179,13 +241,18 @@ impl Pool {
         self.wake();
     }
 
+    /// Why a lease is not, or not yet again, all that was asked for.
     pub fn waiting(&self, lease: &Lease) -> Option<Waiting> {
-        if lease.state != LeaseState::Waiting {
-            return None;
-        }
-        let (mut waiting, bench) = self.reasons.lock().leases.get(&lease.id).cloned()?;
+        let live = matches!(lease.state, LeaseState::Waiting | LeaseState::Active);
+        let slot = lease.slots.iter().find(|slot| live && !slot.is_settled())?;
+        let (mut waiting, bench) = match slot.phase.filter(|&phase| phase != Phase::Waiting) {
+            Some(_) => (Waiting { position: 0, reason: format!("bench {}", slot.name) }, slot.bench),
+            None => self.reasons.lock().leases.get(&lease.id).cloned()?,
+        };
         if let Some(doing) = bench.and_then(|bench| self.doing(bench)) {
             waiting.reason += &format!(": {doing}");
+        } else if waiting.position == 0 {
+            return None;
         }
         Some(waiting)
     }

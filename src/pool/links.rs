@@ -6,16 +6,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use benchyard_agent::protocol::SET_UP;
 use parking_lot::Mutex;
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
-use super::{Pool, Refusal, Site};
+use super::{Leased, Pool, Refusal, Site};
 use crate::guest::Guest;
-use crate::ids::{BenchId, SnapshotId};
+use crate::ids::BenchId;
 use crate::progress::Progress;
 use crate::recipe::Applier;
-use crate::store::{BenchState, Snapshot};
+use crate::store::{BenchState, Phase, Snapshot};
 use crate::units::Span;
 
 /// How long a leased bench may be silent before work on it fails. Its lease stays.
@@ -24,8 +26,12 @@ const LEASED_PATIENCE: Duration = Duration::from_secs(60);
 pub const IDLE_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
-#[error("its machine has stopped")]
-struct Stopped;
+#[error("{0}")]
+pub struct Stopped(pub String);
+
+#[derive(Debug, thiserror::Error)]
+#[error("the connection was given up")]
+struct Closed;
 
 /// The channel is exclusive, so connecting is done under each bench's own lock.
 #[derive(Default)]
@@ -36,6 +42,8 @@ struct Link {
     connecting: tokio::sync::Mutex<()>,
     guest: Mutex<Option<Guest>>,
     relinking: AtomicBool,
+    /// An attempt that went on would take the channel from the next one.
+    closed: CancellationToken,
 }
 
 impl Links {
@@ -45,9 +53,9 @@ impl Links {
 
     /// Ends all that is going on with the bench.
     pub fn close(&self, bench: BenchId) {
-        if let Some(guest) = self.0.lock().remove(&bench).and_then(|link| link.guest.lock().take()) {
-            guest.close();
-        }
+        let Some(link) = self.0.lock().remove(&bench) else { return };
+        link.closed.cancel();
+        link.guest.lock().take().inspect(Guest::close);
     }
 }
 
@@ -72,54 +80,68 @@ impl Pool {
                     Err(error) => last_failure = Some(error),
                 }
                 if matches!(site.provider.is_running(bench).await, Ok(false)) {
-                    bail!(Stopped);
+                    bail!(Stopped(site.provider.fate(bench).unwrap_or("its machine has stopped".into())));
                 }
                 tokio::time::sleep(Duration::from_millis(200)).await;
             }
         };
-        let connected = timeout(patience, connect).await;
+        let connected =
+            timeout(patience, async { link.closed.run_until_cancelled(connect).await.ok_or(Closed)? }).await;
         connected.unwrap_or_else(|_| {
             let cause = last_failure.map(|error| format!(" ({error:#})")).unwrap_or_default();
             Err(anyhow!("its agent did not answer within {}{cause}", Span(patience)))
         })
     }
 
-    /// The connection to a bench that is leased.
-    pub async fn reach(self: &Arc<Self>, bench: BenchId, snapshot: SnapshotId) -> Result<Guest> {
+    /// The connection to a bench that is leased. Waits while it boots.
+    pub async fn reach(self: &Arc<Self>, Leased { bench, snapshot }: Leased) -> Result<Guest> {
         if let Some(guest) = self.links.open(bench) {
             return Ok(guest);
         }
         let site = self.site(&self.store.snapshot(snapshot).await?.provider)?;
-        let guest = match self.state_of(bench).await? {
-            Some(BenchState::Leased) => self.link(site, bench, LEASED_PATIENCE).await,
-            _ => Err(anyhow!("it is not leased")),
-        };
-        if guest.as_ref().is_err_and(|error| error.is::<Stopped>()) {
-            self.store.lose(bench).await?;
-            self.lease_changes.fire(&self.find_lease(&bench.to_string()).await?.id);
-            self.wake();
+        loop {
+            self.await_running(bench).await?;
+            let connect = async {
+                let guest = self.link(site, bench, LEASED_PATIENCE).await?;
+                let set_up =
+                    timeout(LEASED_PATIENCE, guest.exists(SET_UP)).await.context("its agent does not answer")??;
+                anyhow::Ok(set_up.then_some(guest))
+            };
+            match connect.await {
+                // It may have been released while we connected.
+                Ok(Some(guest)) if self.state_of(bench).await? == Some(BenchState::Leased) => return Ok(guest),
+                Ok(Some(_)) => self.links.close(bench),
+                // It has rebooted by itself.
+                Ok(None) => _ = self.shift(bench, Phase::Running, Phase::Booting, None).await?,
+                Err(error) if error.is::<Closed>() => {}
+                Err(error) if error.is::<Stopped>() => {
+                    self.stopped(site, bench, Phase::Running, &error.to_string()).await?
+                }
+                Err(error) if site.is_away().await => {
+                    bail!(Refusal::Away(format!(
+                        "cannot reach bench {bench}: provider {} is away: {error:#}",
+                        site.name
+                    )))
+                }
+                Err(error) => bail!(Refusal::Unreachable(format!("cannot reach bench {bench}: {error:#}"))),
+            }
         }
-        // It may also have been released while we connected.
-        if self.state_of(bench).await? != Some(BenchState::Leased) {
-            self.links.close(bench);
-            self.find_bench(&bench.to_string()).await?;
-            bail!(Refusal::Gone(format!("bench {bench} is gone: {Stopped}")));
-        }
-        Ok(guest.map_err(|error| Refusal::Unreachable(format!("cannot reach bench {bench}: {error:#}")))?)
     }
 
     /// Keeps a leased bench connected: a VM's network needs it, and a stopped machine is noticed.
-    pub(super) fn relink(self: &Arc<Self>, bench: BenchId, snapshot: SnapshotId) {
+    pub(super) fn relink(self: &Arc<Self>, leased: Leased) {
+        let bench = leased.bench;
         let link = self.links.0.lock().entry(bench).or_default().clone();
         if self.links.open(bench).is_none() && !link.relinking.swap(true, Ordering::Relaxed) {
             let pool = self.clone();
             self.spawn(async move {
-                if let Err(error) = pool.reach(bench, snapshot).await {
+                if let Err(error) = pool.reach(leased).await {
                     tracing::info!("{error:#}");
                 }
                 // A guest that hangs up at once must not keep us busy.
                 tokio::time::sleep(Duration::from_secs(1)).await;
                 link.relinking.store(false, Ordering::Relaxed);
+                pool.wake();
             });
         }
     }
@@ -160,6 +182,7 @@ impl Pool {
         }
         let snapshot = self.store.snapshot(found.snapshot).await?;
         if let Err(error) = self.examine(&snapshot, guest).await
+            && !self.site(&snapshot.provider)?.is_away().await
             && self.store.move_bench(bench, BenchState::Warm, BenchState::Destroying).await?
         {
             warn!(%bench, role = snapshot.role, "replacing an idle bench: {error:#}");
@@ -171,7 +194,8 @@ impl Pool {
     /// Whether an idle bench still answers and is still ready.
     pub(super) async fn examine(&self, snapshot: &Snapshot, guest: &Guest) -> Result<()> {
         let role = self.lab.role_of(snapshot).await?;
-        timeout(IDLE_PATIENCE, guest.ping()).await.context("its agent does not answer")??;
+        let set_up = timeout(IDLE_PATIENCE, guest.exists(SET_UP)).await.context("its agent does not answer")??;
+        anyhow::ensure!(set_up, "it has rebooted");
         if role.ready.is_some() {
             let (kind, progress) = (self.site(&snapshot.provider)?.provider.kind(), Progress::default());
             let patience = role.ready_timeout.min(IDLE_PATIENCE);

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use benchyard_agent::protocol::SET_UP;
+use futures_util::FutureExt;
 use tracing::{info, warn};
 
 use super::links::IDLE_PATIENCE;
@@ -15,7 +17,7 @@ use crate::ids::BenchId;
 use crate::lab::{Network, Role};
 use crate::moment::Moment;
 use crate::progress::Tail;
-use crate::provider::{Holds, Machine, MachineKind, Origin};
+use crate::provider::{Holds, Machine, MachineKind, NoRoom, Origin};
 use crate::recipe::{self, Applier};
 use crate::store::{BenchState, Snapshot, SnapshotState};
 use crate::units::Span;
@@ -23,16 +25,16 @@ use crate::units::Span;
 /// The work is no longer wanted, which is nobody's failure.
 #[derive(Debug, thiserror::Error)]
 #[error("given up")]
-struct Cancelled;
+pub struct Cancelled;
 
 impl Work {
     /// Calls that make things are never put under this: one that finished late would leak.
-    async fn unless_cancelled<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub(super) async fn unless_cancelled<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         self.cancel.run_until_cancelled(work).await.ok_or(Cancelled)?
     }
 }
 
-fn machine(bench: BenchId, role: &Role, origin: Origin) -> Machine {
+pub(super) fn machine(bench: BenchId, role: &Role, origin: Origin) -> Machine {
     Machine {
         bench,
         hostname: identity::hostname(&role.name, bench),
@@ -53,7 +55,7 @@ impl Pool {
         ));
         match self.try_build(bench, snapshot, work).await {
             Ok(()) => self.store.begin_trial(snapshot.id).await?,
-            Err(error) => self.failed(snapshot, error, work).await?,
+            Err(error) => self.failed(bench, snapshot, error, work).await?,
         }
         self.store.move_bench(bench, BenchState::Building, BenchState::Destroying).await.map(drop)
     }
@@ -67,15 +69,14 @@ impl Pool {
         let origin = prepared.with_context(|| format!("cannot prepare image {}", role.image.name))?;
         self.store.set_origin(snapshot.id, &serde_json::to_string(&origin)?).await?;
         drop(preparing);
-        if !role.snapshot {
+        if !role.snapshot || site.provider.freezes() == Holds::Image {
             return Ok(());
         }
         let machine = Machine { becomes: Some(snapshot.id), ..machine(bench, &role, origin) };
         let guest = self.start(site, &machine, &role, work).await?;
+        let guest = self.apply(site, &machine, &role, guest, snapshot, work).await?;
         work.unless_cancelled(async {
             let applier = Applier::new(&guest, &role, site.provider.kind(), &self.settings, &work.progress).await?;
-            applier.build(0).await?;
-            self.store.set_packages(snapshot.id, &applier.packages().await?).await?;
             work.progress.begin("freezing the snapshot");
             if site.provider.freezes() == Holds::Files {
                 applier.stop_services().await?;
@@ -98,6 +99,40 @@ impl Pool {
         self.store.set_origin(snapshot.id, &serde_json::to_string(&frozen)?).await
     }
 
+    /// Applies the recipes, rebooting where they say so. Returns the last connection.
+    async fn apply(
+        self: &Arc<Self>,
+        site: &Site,
+        machine: &Machine,
+        role: &Role,
+        mut guest: Guest,
+        snapshot: &Snapshot,
+        work: &Work,
+    ) -> Result<Guest> {
+        let mut done = 0;
+        loop {
+            let steps = async {
+                let applier = Applier::new(&guest, role, site.provider.kind(), &self.settings, &work.progress).await?;
+                if done > 0 {
+                    applier.resume_services().await?;
+                }
+                let reboot = applier.build(done).await?;
+                if reboot.is_none() {
+                    self.store.set_packages(snapshot.id, &applier.packages().await?).await?;
+                }
+                Ok(reboot)
+            };
+            let Some(reached) = work.unless_cancelled(steps).await? else { return Ok(guest) };
+            if let Some(why) = site.provider.cannot_stop() {
+                bail!("a `reboot` step can't run on {}, because {why}; give the role `runs_on: [vm]`", site.name);
+            }
+            self.shut_down(site, machine.bench, role, work).await?;
+            in_time("start the machine", site.provider.start(machine)).await?;
+            (guest, done) = (self.await_boot(site, machine, role, true, work).await?, reached);
+            guest.put_file(SET_UP, b"", Default::default()).await?;
+        }
+    }
+
     /// Makes a bench from a snapshot, and offers it once it is ready.
     pub(super) async fn make(self: &Arc<Self>, bench: BenchId, snapshot: &Snapshot, work: &Work) -> Result<()> {
         let started = Instant::now();
@@ -114,7 +149,7 @@ impl Pool {
                 Ok(())
             }
             Err(error) => {
-                self.failed(snapshot, error, work).await?;
+                self.failed(bench, snapshot, error, work).await?;
                 self.store.move_bench(bench, BenchState::Starting, BenchState::Destroying).await.map(drop)
             }
         }
@@ -123,19 +158,17 @@ impl Pool {
     async fn try_make(self: &Arc<Self>, bench: BenchId, snapshot: &Snapshot, work: &Work) -> Result<Guest> {
         let (site, role) = (self.site(&snapshot.provider)?, self.lab.role_of(snapshot).await?);
         let machine = machine(bench, &role, origin_of(snapshot)?);
-        let guest = self.start(site, &machine, &role, work).await?;
+        let mut guest = self.start(site, &machine, &role, work).await?;
+        if machine.origin.holds == Holds::Image {
+            guest = self.apply(site, &machine, &role, guest, snapshot, work).await?;
+        }
         if machine.origin.holds == Holds::Memory && !recipe::has_work_after_resume(&role) {
             return Ok(guest);
         }
         work.unless_cancelled(async {
             let applier = Applier::new(&guest, &role, site.provider.kind(), &self.settings, &work.progress).await?;
-            match machine.origin.holds {
-                Holds::Image => {
-                    applier.build(0).await?;
-                    self.store.set_packages(snapshot.id, &applier.packages().await?).await?;
-                }
-                Holds::Files => applier.start_services().await?,
-                Holds::Memory => {}
+            if machine.origin.holds == Holds::Files {
+                applier.start_services().await?;
             }
             applier.finish_clone().await
         })
@@ -154,23 +187,58 @@ impl Pool {
 
     /// Creates a machine, waits until it is up, and gives it its identity.
     async fn start(self: &Arc<Self>, site: &Site, machine: &Machine, role: &Role, work: &Work) -> Result<Guest> {
-        let resumes = machine.origin.holds == Holds::Memory;
         work.progress.begin(match machine.origin.holds {
             Holds::Image => "booting the image",
             Holds::Files | Holds::Memory => "cloning the snapshot",
         });
         ensure!(!work.cancel.is_cancelled(), Cancelled);
-        in_time("create the machine", site.provider.create(machine)).await?;
+        while let Err(error) = in_time("create the machine", site.provider.create(machine)).await {
+            work.progress.cramped(error.downcast::<NoRoom>()?);
+            work.unless_cancelled(tokio::time::sleep(Duration::from_secs(1)).map(Ok)).await?;
+        }
+        work.unless_cancelled(self.await_arrival(site, machine, role, work)).await?;
+        let guest = self.await_boot(site, machine, role, machine.origin.holds != Holds::Memory, work).await?;
+        let renewal = tokio::time::timeout(
+            role.boot_timeout,
+            guest.renew(identity::fresh(&machine.hostname, site.provider.kind())?),
+        );
+        work.unless_cancelled(async { Ok(renewal.await.context("its agent does not answer")??) }).await?;
+        Ok(guest)
+    }
+
+    /// The wait for room has no end of its own: the planner gives the bench up when nobody wants it.
+    async fn await_arrival(&self, site: &Site, machine: &Machine, role: &Role, work: &Work) -> Result<()> {
+        let (mut arrival, mut waited) = (site.provider.arrive(machine, &work.progress), Duration::ZERO);
+        let tick = Duration::from_millis(500);
+        loop {
+            if let Ok(arrived) = tokio::time::timeout(tick, &mut arrival).await {
+                return arrived;
+            }
+            waited += if work.progress.is_cramped() { Duration::ZERO } else { tick };
+            ensure!(
+                waited < role.boot_timeout,
+                "the machine did not come up within the role's `boot_timeout` of {}: {}",
+                Span(role.boot_timeout),
+                work.progress.now()
+            );
+        }
+    }
+
+    /// Waits for the agent, and after a `cold` start for the init system too.
+    pub(super) async fn await_boot(
+        self: &Arc<Self>,
+        site: &Site,
+        machine: &Machine,
+        role: &Role,
+        cold: bool,
+        work: &Work,
+    ) -> Result<Guest> {
         let boot = async {
             let guest = self.link(site, machine.bench, role.boot_timeout).await?;
-            let finish = async {
-                if !resumes {
-                    recipe::settle(&guest).await?;
-                }
-                anyhow::Ok(guest.renew(identity::fresh(&machine.hostname, site.provider.kind())?).await?)
-            };
-            let finished = tokio::time::timeout(role.boot_timeout, finish).await;
-            finished.map_err(|_| anyhow!("it did not finish booting within {}", Span(role.boot_timeout)))??;
+            if cold {
+                let settled = tokio::time::timeout(role.boot_timeout, recipe::settle(&guest)).await;
+                settled.map_err(|_| anyhow!("it did not finish booting within {}", Span(role.boot_timeout)))??;
+            }
             Ok(guest)
         };
         match work.unless_cancelled(boot).await {
@@ -191,13 +259,22 @@ impl Pool {
         }
     }
 
-    async fn failed(&self, snapshot: &Snapshot, error: anyhow::Error, work: &Work) -> Result<()> {
+    async fn failed(&self, bench: BenchId, snapshot: &Snapshot, error: anyhow::Error, work: &Work) -> Result<()> {
         if error.is::<Cancelled>() {
             return Ok(());
         }
         let site = self.site(&snapshot.provider)?;
+        if site.is_away().await {
+            // Not the role's fault, so it is made anew without a pause, here or elsewhere.
+            warn!(%bench, provider = site.name, "giving up a bench, because its provider is away: {error:#}");
+            tokio::time::sleep(Duration::from_secs(2)).await;
+            return self.store.retire_snapshot(snapshot.id, SnapshotState::Building).await;
+        }
         let mut error = format!("{error:#}");
-        let cut_off = site.health.lock().as_ref().ok().and_then(|found| found.no_network.clone());
+        if let Some(fate) = site.provider.fate(bench).filter(|fate| !error.contains(fate)) {
+            error = format!("{fate}: {error}");
+        }
+        let cut_off = site.health().ok().and_then(|found| found.no_network.clone());
         if let Some(why) = cut_off
             && self.lab.role_of(snapshot).await.is_ok_and(|role| role.network == Network::Outbound)
         {
@@ -227,6 +304,10 @@ impl Pool {
         match work.unless_cancelled(check).await {
             Ok(guest) => {
                 self.offer(bench, &guest, self.store.move_bench(bench, BenchState::Unchecked, BenchState::Warm)).await
+            }
+            Err(_) if self.site(&snapshot.provider)?.is_away().await => {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                Ok(())
             }
             Err(error) => {
                 warn!(%bench, role = snapshot.role, "replacing an idle bench: {error:#}");

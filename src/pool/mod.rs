@@ -1,16 +1,21 @@
 //! Pools and leases. [`plan`] decides, [`reconcile`] records the intent and acts, and a hand-over
 //! is one guarded write that waits for neither.
 
+mod demand;
 mod identity;
 mod lease;
 mod links;
 mod make;
+mod phases;
 mod plan;
+mod power;
 mod reconcile;
+mod refs;
 mod roles;
 mod signals;
 mod site;
 mod status;
+mod wants;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
@@ -30,6 +35,7 @@ use crate::settings::Settings;
 use crate::store::{Snapshot, Store};
 pub use lease::{LeaseRequest, Leased};
 pub use plan::Waiting;
+pub use power::Change;
 pub use signals::Signals;
 use site::Site;
 pub use status::{BenchStatus, LabStatus, PoolStatus, ProviderStatus};
@@ -48,9 +54,14 @@ pub enum Refusal {
     Gone(String),
     #[error("{0}")]
     TooLarge(String),
+    #[error("{0}")]
+    Forbidden(String),
     /// The bench doesn't answer.
     #[error("{0}")]
     Unreachable(String),
+    /// Its whole provider doesn't, so the bench may well be fine.
+    #[error("{0}")]
+    Away(String),
 }
 
 pub struct Pool {
@@ -61,12 +72,14 @@ pub struct Pool {
     images: Arc<Images>,
     links: links::Links,
     wake: Notify,
-    /// Fires when a lease changes its state.
+    /// Fires when a lease changes its state, or one of its benches its phase.
     pub lease_changes: Signals<LeaseId>,
     /// What is being done to each bench. At most one task a bench.
     work: Mutex<HashMap<BenchId, Work>>,
     /// The last plan's explanations.
     reasons: Mutex<plan::Reasons>,
+    fronts: Mutex<plan::Fronts>,
+    demand: Mutex<demand::Demand>,
     stopping: CancellationToken,
     tasks: TaskTracker,
 }
@@ -117,6 +130,8 @@ impl Pool {
             lease_changes: Signals::default(),
             work: Mutex::default(),
             reasons: Mutex::default(),
+            fronts: Mutex::default(),
+            demand: Mutex::default(),
             stopping,
             tasks: TaskTracker::new(),
         }))
@@ -127,6 +142,7 @@ impl Pool {
     pub async fn run(self: Arc<Self>) {
         for name in self.sites.keys() {
             self.spawn(self.clone().tend_site(name.clone()));
+            self.spawn(self.clone().probe_site(name.clone()));
         }
         self.spawn(self.clone().follow_lab());
         self.spawn(self.clone().reconcile_for_ever());

@@ -10,15 +10,15 @@ use anyhow::{Context, Result, anyhow};
 use futures_util::FutureExt;
 use tracing::{error, info};
 
-use super::plan::{Action, Build, Offer, Want, World, plan};
-use super::roles::{Roles, Wanted};
-use super::{Pool, Work};
-use crate::ids::{BenchId, SnapshotId};
-use crate::lab::Role;
+use super::plan::{Action, Offer, World, plan};
+use super::roles::Roles;
+use super::{Leased, Pool, Work};
+use crate::ids::{BenchId, LeaseId, SnapshotId};
+
 use crate::moment::Moment;
 use crate::progress::Progress;
-use crate::provider::placement;
-use crate::store::{BenchState, Lease, LeaseState, Snapshot, SnapshotState};
+
+use crate::store::{BenchState, Lease, LeaseState, Phase, Snapshot, SnapshotState};
 
 /// Changes wake the loop. This catches what nothing announces, such as a snapshot's age.
 const SAFETY_NET: Duration = Duration::from_secs(5);
@@ -28,7 +28,13 @@ struct Pass {
     roles: Arc<Roles>,
     offers: BTreeMap<String, Result<Offer, String>>,
     snapshots: HashMap<SnapshotId, Snapshot>,
-    waiting: Vec<Lease>,
+    leases: Vec<Lease>,
+}
+
+impl Pass {
+    fn lease(&self, id: LeaseId) -> Result<&Lease> {
+        self.leases.iter().find(|lease| lease.id == id).context("planned a lease that is over")
+    }
 }
 
 impl Pool {
@@ -45,53 +51,46 @@ impl Pool {
     /// Returns how long nothing is due.
     async fn reconcile(self: &Arc<Self>) -> Result<Duration> {
         let now = Moment::now();
-        let (waiting, active): (Vec<_>, Vec<_>) =
-            self.store.live_leases().await?.into_iter().partition(|lease| lease.state == LeaseState::Waiting);
-        for lease in active.iter().filter(|lease| lease.deadline <= now) {
+        let mut leases = self.store.live_leases().await?;
+        for lease in leases
+            .extract_if(.., |lease| lease.state == LeaseState::Active && lease.deadline <= now)
+            .collect::<Vec<_>>()
+        {
             if self.store.expire(lease.id, now).await? {
                 info!(lease = %lease.id, "expired");
-                self.ended(lease);
+                self.ended(&lease);
             }
+            self.wake();
         }
         // Work first: a task that has ended has also written its outcome, so the store shows it.
         let busy: HashMap<_, _> = self.work.lock().clone();
         let (snapshots, benches) = self.store.machines().await?;
-        let roles = self.lab.roles();
-        let named = snapshots
-            .iter()
-            .map(|snapshot| &snapshot.role)
-            .chain(waiting.iter().flat_map(|lease| &lease.slots).map(|slot| &slot.role));
-        let wanted = roles.named.keys().chain(named.filter(|name| name.contains('@')));
-        let wants = wanted.filter_map(|name| Some((name.clone(), self.want(roles.get(name)?)))).collect();
-        let offer = |site: &super::Site| {
-            site.health
-                .lock()
-                .clone()
-                .map(|found| Offer { capacity: found.capacity, fingerprint: found.fingerprint.clone() })
-        };
-        let offers = self.sites.iter().map(|(name, site)| (name.clone(), offer(site))).collect();
-
+        let (roles, wants) = self.wants(&snapshots, &benches, &leases, now).await;
+        let (offers, quotas) = (self.offers().await?, self.store.quotas().await?);
+        let cramped = busy.iter().filter(|(_, work)| work.progress.is_cramped()).map(|(bench, _)| *bench).collect();
         let plan = plan(&World {
             now,
             roles: &wants,
             sites: &offers,
             snapshots: &snapshots,
             benches: &benches,
-            waiting: &waiting,
+            cramped: &cramped,
+            leases: &leases,
+            quotas: &quotas,
+            fronts: &self.fronts.lock(),
         });
-        let due = waiting
-            .iter()
-            .chain(&active)
-            .map(|lease| lease.deadline)
-            .chain(snapshots.iter().map(|snapshot| snapshot.retry_at));
-        let next = due.filter(|&at| at > now).min().map_or(SAFETY_NET, |at| at.since(now).min(SAFETY_NET));
+        let due = leases.iter().map(|lease| lease.deadline).chain(snapshots.iter().map(|snapshot| snapshot.retry_at));
+        // Nothing announces that a starting bench has found no room.
+        let longest = if busy.is_empty() { SAFETY_NET } else { Duration::from_secs(1) };
+        let next = due.filter(|&at| at > now).min().map_or(longest, |at| at.since(now).min(longest));
         let pass = Pass {
             roles,
             offers,
             snapshots: snapshots.into_iter().map(|snapshot| (snapshot.id, snapshot)).collect(),
-            waiting,
+            leases,
         };
         *self.reasons.lock() = plan.reasons;
+        *self.fronts.lock() = plan.fronts;
         for action in plan.actions {
             self.act(action, &pass).await?;
         }
@@ -101,7 +100,7 @@ impl Pool {
             match (bench.state, busy.get(&bench.id)) {
                 (BenchState::Destroying, Some(work)) => work.cancel.cancel(),
                 (BenchState::Destroying | BenchState::Unchecked, None) if reachable => {
-                    self.begin(bench.id, bench.state, snapshot.clone())
+                    self.begin(bench.id, bench.state, bench.phase, snapshot.clone())
                 }
                 // Its task ended without recording an outcome.
                 (BenchState::Building | BenchState::Starting, None) => {
@@ -110,27 +109,31 @@ impl Pool {
                     }
                     self.act(Action::Discard(bench.id, bench.state), &pass).await?;
                 }
-                (BenchState::Leased, None) if reachable => self.relink(bench.id, snapshot.id),
+                (BenchState::Warm, _) if !reachable => {
+                    self.store.move_bench(bench.id, bench.state, BenchState::Unchecked).await?;
+                }
+                (BenchState::Leased, None) if reachable => match bench.phase {
+                    Phase::Running => self.relink(Leased { bench: bench.id, snapshot: snapshot.id }),
+                    Phase::Stopped | Phase::Waiting => {}
+                    phase => self.begin(bench.id, bench.state, phase, snapshot.clone()),
+                },
                 _ => {}
             }
         }
         Ok(next)
     }
 
-    fn want(&self, wanted: Wanted) -> Want {
-        let build = |(role, _): (Arc<Role>, _)| Build {
-            version: role.version.clone(),
-            size: role.size.into(),
-            pool: role.pool,
-            sites: self.sites_for(&role),
-            rebuild_every: role.rebuild_every,
-            one_off: role.name.contains('@'),
+    async fn offers(&self) -> Result<BTreeMap<String, Result<Offer, String>>> {
+        let draining = self.store.draining().await?;
+        let offer = |site: &super::Site| {
+            site.health().map(|found| Offer {
+                capacity: found.capacity,
+                limited_by: found.limited_by.clone().unwrap_or("the provider's `capacity`".into()),
+                fingerprint: found.fingerprint.clone(),
+                draining: draining.contains(&site.name),
+            })
         };
-        Want { build: wanted.valid.map(build), problems: wanted.problems }
-    }
-
-    pub(super) fn sites_for(&self, role: &Role) -> Result<Vec<String>, String> {
-        placement(role, &self.sites.values().map(|site| (site.name.as_str(), site.provider.kind())).collect::<Vec<_>>())
+        Ok(self.sites.iter().map(|(name, site)| (name.clone(), offer(site))).collect())
     }
 
     async fn act(self: &Arc<Self>, action: Action, pass: &Pass) -> Result<()> {
@@ -162,21 +165,25 @@ impl Pool {
                 };
                 let builder = BenchId::random();
                 self.store.begin_snapshot(&snapshot, builder).await?;
-                self.begin(builder, BenchState::Building, snapshot);
+                self.begin(builder, BenchState::Building, Phase::Running, snapshot);
             }
             Action::Create(id) => {
                 let bench = BenchId::random();
                 self.store.begin_bench(bench, id).await?;
-                self.begin(bench, BenchState::Starting, pass.snapshots[&id].clone());
+                self.begin(bench, BenchState::Starting, Phase::Running, pass.snapshots[&id].clone());
             }
             Action::Discard(bench, state) => _ = self.store.move_bench(bench, state, BenchState::Destroying).await?,
-            Action::Grant(id) => {
-                let lease =
-                    pass.waiting.iter().find(|lease| lease.id == id).context("planned a lease that doesn't wait")?;
+            Action::PowerOn(bench) => _ = self.shift(bench, Phase::Waiting, Phase::Booting, None).await?,
+            Action::Grant(id, site) => {
                 // Whatever came first has woken the loop itself.
-                if !self.store.grant(lease, &|role| pass.roles.terms(role)).await? {
+                if !self.store.grant(pass.lease(id)?, &site, &|role| pass.roles.terms(role)).await? {
                     return Ok(());
                 }
+                self.lease_changes.fire(&id);
+            }
+            Action::GiveUp(id) => {
+                let why = self.waiting(pass.lease(id)?).map(|waiting| waiting.reason).unwrap_or_default();
+                self.store.refuse(id, &format!("gave up waiting: {why}")).await?;
                 self.lease_changes.fire(&id);
             }
             Action::Refuse(id, why) => {
@@ -189,7 +196,7 @@ impl Pool {
     }
 
     /// Starts the task that takes a bench out of this state.
-    fn begin(self: &Arc<Self>, bench: BenchId, state: BenchState, snapshot: Snapshot) {
+    fn begin(self: &Arc<Self>, bench: BenchId, state: BenchState, phase: Phase, snapshot: Snapshot) {
         let logged = matches!(snapshot.state, SnapshotState::Building | SnapshotState::Trial);
         let log = logged.then(|| {
             Progress::logged_to(&self.build_log(snapshot.id))
@@ -206,7 +213,8 @@ impl Pool {
                     BenchState::Starting => pool.make(bench, &snapshot, &work).await,
                     BenchState::Unchecked => pool.recheck(bench, &snapshot, &work).await,
                     BenchState::Destroying => pool.destroy(bench, &snapshot, &work).await,
-                    BenchState::Warm | BenchState::Leased => Ok(()),
+                    BenchState::Leased => pool.advance(bench, phase, &snapshot, &work).await,
+                    BenchState::Warm => Ok(()),
                 }
             };
             if let Err(error) =

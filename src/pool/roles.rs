@@ -10,7 +10,7 @@ use tokio::task::spawn_blocking;
 use tracing::{info, warn};
 
 use super::{Pool, Refusal};
-use crate::lab::{Catalog, Mirror, Problem, Role};
+use crate::lab::{Catalog, Mirror, Problem, Role, Variant};
 use crate::settings::Settings;
 use crate::store::{Snapshot, Store, Terms};
 use crate::yaml::did_you_mean;
@@ -26,10 +26,14 @@ pub struct Wanted {
 
 impl Wanted {
     fn at(catalog: &Catalog, name: &str) -> Option<Wanted> {
+        Wanted::of(catalog, name, catalog.role(name)?)
+    }
+
+    fn of(catalog: &Catalog, name: &str, role: Result<Arc<Role>, Vec<Problem>>) -> Option<Wanted> {
         let lines = |problems: Vec<Problem>| {
             problems.iter().take(10).map(|problem| format!("\n  {problem}")).collect::<String>()
         };
-        Some(match catalog.role(name)? {
+        Some(match role {
             Ok(role) => Wanted { valid: Some((role, catalog.commit.clone())), problems: None },
             Err(problems) => {
                 Wanted { valid: None, problems: Some(format!("role {name} is broken in the lab:{}", lines(problems))) }
@@ -41,20 +45,21 @@ impl Wanted {
 pub struct Roles {
     pub catalog: Catalog,
     pub named: BTreeMap<String, Wanted>,
-    /// `role@image`, assembled when first asked for.
-    variants: Mutex<HashMap<String, Wanted>>,
+    /// The other commits that leases have asked for, by their short ids.
+    pub others: Arc<Mutex<HashMap<String, Arc<Catalog>>>>,
 }
 
 impl Roles {
     pub fn get(&self, name: &str) -> Option<Wanted> {
-        if !name.contains('@') {
-            return self.named.get(name).cloned();
+        match Variant::of(name) {
+            variant if variant.is_plain() => self.named.get(name).cloned(),
+            Variant { commit: None, .. } => Wanted::at(&self.catalog, name),
+            // Its commit is the head's, for the images; the name has the other.
+            Variant { commit: Some(commit), .. } => {
+                let other = self.others.lock().get(commit)?.clone();
+                Wanted::of(&self.catalog, name, self.catalog.role_from(&other, name)?)
+            }
         }
-        let mut variants = self.variants.lock();
-        if !variants.contains_key(name) {
-            variants.insert(name.into(), Wanted::at(&self.catalog, name)?);
-        }
-        variants.get(name).cloned()
     }
 
     pub fn terms(&self, name: &str) -> Terms {
@@ -63,11 +68,17 @@ impl Roles {
     }
 
     pub fn unknown(&self, name: &str) -> Refusal {
-        let (kind, name, known): (_, _, Vec<_>) = match name.split_once('@') {
-            Some((role, image)) if self.named.contains_key(role) => {
-                ("image", image, self.catalog.image_names().collect())
-            }
-            other => ("role", other.map_or(name, |(role, _)| role), self.catalog.role_names().collect()),
+        let Variant { role, image, commit, .. } = Variant::of(name);
+        let other = commit.and_then(|commit| self.others.lock().get(commit).cloned());
+        let roles: Vec<_> = other.as_deref().unwrap_or(&self.catalog).role_names().collect();
+        let (kind, name, known) = match image.filter(|_| roles.contains(&role)) {
+            Some(image) => ("image", image, self.catalog.image_names().collect()),
+            None => ("role", role, roles),
+        };
+        let place = match commit {
+            Some(commit) if kind == "role" => format!("commit {commit} of the lab"),
+            Some(_) => "images come from the lab's main branch alone, which".into(),
+            None => "the lab".into(),
         };
         let mut hint = did_you_mean(name, known.iter().copied());
         if hint.is_empty() {
@@ -77,12 +88,12 @@ impl Roles {
                 if some.is_empty() { "none" } else { &some }
             );
         }
-        Refusal::NotFound(format!("the lab has no {kind} `{name}`{hint}"))
+        Refusal::NotFound(format!("{place} has no {kind} `{name}`{hint}"))
     }
 }
 
 pub struct Lab {
-    mirror: Arc<Mirror>,
+    pub mirror: Arc<Mirror>,
     roles: RwLock<Arc<Roles>>,
     fetching: Arc<tokio::sync::Mutex<()>>,
     /// Why the last fetch failed.
@@ -91,12 +102,12 @@ pub struct Lab {
     earlier: Mutex<HashMap<(String, String), Arc<Role>>>,
 }
 
-async fn catalog_at(mirror: &Arc<Mirror>, commit: &str) -> Result<Catalog> {
+pub async fn catalog_at(mirror: &Arc<Mirror>, commit: &str) -> Result<Catalog> {
     let (mirror, commit) = (mirror.clone(), commit.to_owned());
     spawn_blocking(move || mirror.catalog(&commit)).await?
 }
 
-async fn load(mirror: &Arc<Mirror>, store: &Store, commit: &str) -> Result<Arc<Roles>> {
+async fn load(mirror: &Arc<Mirror>, store: &Store, commit: &str, former: Option<&Roles>) -> Result<Arc<Roles>> {
     let catalog = catalog_at(mirror, commit).await?;
     let (known, mut older) = (store.valid_roles().await?, HashMap::new());
     let mut named = BTreeMap::new();
@@ -114,7 +125,7 @@ async fn load(mirror: &Arc<Mirror>, store: &Store, commit: &str) -> Result<Arc<R
     store.set_valid_roles(&commits.collect()).await?;
     info!(commit, roles = named.len(), "read the lab");
     catalog.problems().iter().take(50).for_each(|problem| warn!("{problem}"));
-    Ok(Arc::new(Roles { catalog, named, variants: Mutex::default() }))
+    Ok(Arc::new(Roles { catalog, named, others: former.map(|roles| roles.others.clone()).unwrap_or_default() }))
 }
 
 impl Lab {
@@ -123,7 +134,7 @@ impl Lab {
         // With a copy at hand, a git server that is down doesn't hold up the start.
         let first = mirror.clone();
         let commit = spawn_blocking(move || first.last_fetched().map_or_else(|| first.fetch(), Ok)).await??;
-        let roles = load(&mirror, store, &commit).await?.into();
+        let roles = load(&mirror, store, &commit, None).await?.into();
         Ok(Lab { mirror, roles, fetching: Default::default(), error: Mutex::default(), earlier: Mutex::default() })
     }
 
@@ -140,9 +151,13 @@ impl Lab {
         {
             return Ok(role);
         }
-        let found = Wanted::at(&catalog_at(&self.mirror, &snapshot.lab_commit).await?, &snapshot.role)
-            .and_then(|wanted| wanted.valid);
-        let (role, _) = found
+        let catalog = catalog_at(&self.mirror, &snapshot.lab_commit).await?;
+        let found = match Variant::of(&snapshot.role).commit {
+            Some(commit) => catalog.role_from(&catalog_at(&self.mirror, commit).await?, &snapshot.role),
+            None => catalog.role(&snapshot.role),
+        };
+        let role = found
+            .and_then(Result::ok)
             .with_context(|| format!("role {} is no longer valid at commit {}", snapshot.role, snapshot.lab_commit))?;
         self.earlier.lock().insert(key, role.clone());
         Ok(role)
@@ -160,7 +175,8 @@ impl Pool {
             let (commit, _alone) = spawn_blocking(move || (mirror.fetch(), alone)).await?;
             let commit = commit?;
             if commit != lab.roles().catalog.commit {
-                *lab.roles.write() = load(&lab.mirror, &self.store, &commit).await?;
+                let roles = load(&lab.mirror, &self.store, &commit, Some(&lab.roles())).await?;
+                *lab.roles.write() = roles;
                 lab.earlier.lock().clear();
                 self.wake();
             }

@@ -4,18 +4,22 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, RwLock};
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::Pool;
+use super::{Pool, Refusal};
 use crate::provider::{Inspection, Origin, Owner, Provider, remove_file};
 use crate::store::{Snapshot, SnapshotState};
 
 /// No call to a provider is waited for longer, unless it builds an image.
 pub const DEADLINE: Duration = Duration::from_secs(300);
+
+const PROBE_EVERY: Duration = Duration::from_secs(2);
+/// A provider that takes longer over a probe is set aside. That destroys nothing.
+const PROBE_PATIENCE: Duration = Duration::from_secs(5);
 
 pub async fn in_time<T>(what: &str, call: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::time::timeout(DEADLINE, call)
@@ -28,7 +32,9 @@ pub struct Site {
     pub provider: Arc<dyn Provider>,
     pub epoch: u64,
     /// The last inspection, or why there is none.
-    pub health: Mutex<Result<Arc<Inspection>, String>>,
+    inspection: Mutex<Result<Arc<Inspection>, String>>,
+    /// Why the last probe failed.
+    silence: Mutex<Option<String>>,
     pub sweep_soon: Notify,
     /// Held, shared, from preparing an image until the store names its parts.
     pub preparing: RwLock<()>,
@@ -40,10 +46,23 @@ impl Site {
             name,
             provider,
             epoch,
-            health: Mutex::new(Err("the server has just started, and is finding out what it can do".into())),
+            silence: Mutex::default(),
+            inspection: Mutex::new(Err("the server has just started, and is finding out what it can do".into())),
             sweep_soon: Notify::new(),
             preparing: RwLock::default(),
         }
+    }
+
+    /// What it can do, or why it is set aside.
+    pub fn health(&self) -> Result<Arc<Inspection>, String> {
+        let inspection = self.inspection.lock().clone();
+        self.silence.lock().clone().map_or(inspection, Err)
+    }
+
+    /// Asks now, to tell a bench's failure from its provider's.
+    pub async fn is_away(&self) -> bool {
+        self.health().is_err()
+            || !matches!(tokio::time::timeout(PROBE_PATIENCE, self.provider.probe()).await, Ok(Ok(())))
     }
 }
 
@@ -52,6 +71,43 @@ pub fn origin_of(snapshot: &Snapshot) -> Result<Origin> {
 }
 
 impl Pool {
+    /// Notices within seconds when a provider dies, hangs or comes back.
+    pub(super) async fn probe_site(self: Arc<Self>, name: String) {
+        let site = &self.sites[&name];
+        let record = |outcome: Result<()>| {
+            let now = outcome.err().map(|error| format!("{error:#}"));
+            if std::mem::replace(&mut *site.silence.lock(), now.clone()).is_some() != now.is_some() {
+                match now {
+                    Some(why) => warn!(provider = name, "set aside: {why}"),
+                    None => info!(provider = name, "answers again"),
+                }
+                self.wake();
+            }
+        };
+        loop {
+            tokio::time::sleep(PROBE_EVERY).await;
+            // One at a time, because a call to a host that hangs holds a thread.
+            let mut probe = std::pin::pin!(in_time("answer", site.provider.probe()));
+            if let Ok(outcome) = tokio::time::timeout(PROBE_PATIENCE, &mut probe).await {
+                record(outcome);
+                continue;
+            }
+            record(Err(anyhow!("it has stopped answering")));
+            record(probe.await);
+        }
+    }
+
+    /// Starts or ends emptying a provider. Its leases stay.
+    pub async fn drain(&self, name: &str, draining: bool) -> Result<()> {
+        if !self.sites.contains_key(name) {
+            let known = self.sites.keys().cloned().collect::<Vec<_>>().join(", ");
+            return Err(Refusal::NotFound(format!("there is no provider `{name}`; the server has {known}")).into());
+        }
+        self.store.set_draining(name, draining).await?;
+        self.wake();
+        Ok(())
+    }
+
     pub(super) async fn tend_site(self: Arc<Self>, name: String) {
         let site = &self.sites[&name];
         loop {
@@ -78,7 +134,7 @@ impl Pool {
 
     async fn inspect(&self, site: &Site) -> bool {
         let now = in_time("answer", site.provider.inspect()).await.map(Arc::new).map_err(|error| format!("{error:#}"));
-        let before = std::mem::replace(&mut *site.health.lock(), now.clone());
+        let before = std::mem::replace(&mut *site.inspection.lock(), now.clone());
         match (&now, before) {
             (Ok(found), Err(_)) => {
                 info!(provider = site.name, "{}", found.findings.join("; "));

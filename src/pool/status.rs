@@ -7,12 +7,13 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::plan::size_of;
 use super::site::origin_of;
 use super::{Pool, Refusal};
 use crate::ids::{BenchId, LeaseId, SnapshotId};
 use crate::moment::Moment;
 use crate::provider::Resources;
-use crate::store::{BenchState, LeaseState, Snapshot, SnapshotState};
+use crate::store::{BenchState, LeaseState, Phase, Snapshot, SnapshotState};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct PoolStatus {
@@ -42,6 +43,8 @@ pub struct BenchStatus {
     pub role_version: String,
     pub provider: String,
     pub state: BenchState,
+    /// While it is leased.
+    pub phase: Option<Phase>,
     pub doing: Option<String>,
     pub lease: Option<LeaseId>,
     pub expires_at: Option<Moment>,
@@ -54,6 +57,12 @@ pub struct ProviderStatus {
     /// `vm` or `container`.
     pub kind: String,
     pub capacity: Option<Resources>,
+    /// What its running benches have of that.
+    pub used: Resources,
+    pub benches: u32,
+    pub leased: u32,
+    /// It takes no new benches.
+    pub draining: bool,
     pub findings: Vec<String>,
     pub notices: Vec<String>,
     pub error: Option<String>,
@@ -144,6 +153,7 @@ impl Pool {
                 role_version: snapshot.version.clone(),
                 provider: snapshot.provider.clone(),
                 state: bench.state,
+                phase: Some(bench.phase).filter(|_| bench.state == BenchState::Leased),
                 doing: self.doing(bench.id),
                 lease: held.map(|(lease, _)| lease.id),
                 expires_at: held.map(|(lease, _)| lease.deadline),
@@ -153,10 +163,18 @@ impl Pool {
         Ok(benches.into_iter().map(status).collect())
     }
 
-    pub fn providers(&self) -> Vec<ProviderStatus> {
+    pub async fn providers(&self) -> Result<Vec<ProviderStatus>> {
+        let ((snapshots, benches), draining) = (self.store.machines().await?, self.store.draining().await?);
+        let snapshots: HashMap<_, _> = snapshots.iter().map(|snapshot| (snapshot.id, snapshot)).collect();
         let status = |site: &super::Site| {
-            let health = site.health.lock().clone();
+            let health = site.health();
+            let there = || benches.iter().filter(|bench| snapshots[&bench.snapshot].provider == site.name);
+            let sizes = there().filter(|bench| bench.takes_room()).map(|bench| size_of(snapshots[&bench.snapshot]));
             ProviderStatus {
+                used: sizes.fold(Resources::default(), |sum, size| sum.plus(size, 1)),
+                benches: there().count() as u32,
+                leased: there().filter(|bench| bench.state == BenchState::Leased).count() as u32,
+                draining: draining.contains(&site.name),
                 name: site.name.clone(),
                 kind: site.provider.kind().word().into(),
                 capacity: health.as_ref().ok().map(|found| found.capacity),
@@ -165,7 +183,7 @@ impl Pool {
                 error: health.err(),
             }
         };
-        self.sites.values().map(status).collect()
+        Ok(self.sites.values().map(status).collect())
     }
 
     pub fn lab_status(&self) -> LabStatus {

@@ -1,5 +1,6 @@
 //! What an `outbound` bench may reach: anything but the host itself, link-local addresses and
-//! other benches. Each bench sits alone behind a user-mode NAT, so none can reach another.
+//! other leases' benches. Each bench sits alone behind a user-mode NAT, so none can reach another
+//! unless it is given a link to it.
 //!
 //! One policy in two forms: nftables rules for a container, and a test of each frame of a VM.
 
@@ -72,7 +73,9 @@ impl Policy {
     /// Replaces, in one step, the rules in a container's network namespace.
     pub fn nftables(&self) -> String {
         let mut rules = String::from("table inet fence\ndelete table inet fence\ntable inet fence {\nchain out {\n");
-        rules.push_str("type filter hook output priority 0\noif lo accept\nmeta nfproto ipv6 reject\n");
+        rules.push_str(
+            "type filter hook output priority 0\noif lo accept\noifname \"lease*\" accept\nmeta nfproto ipv6 reject\n",
+        );
         for allowed in &self.allowed {
             _ = writeln!(
                 rules,

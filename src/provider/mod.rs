@@ -1,27 +1,30 @@
-//! Places where benches run. A provider only creates, freezes, lists and destroys machines, and
-//! opens one byte stream to the agent; everything else is written once, above [`crate::guest`].
+//! Places where benches run. A provider only creates, joins, freezes, lists and destroys machines,
+//! and opens one byte stream to the agent; everything else is written once, above [`crate::guest`].
 
 mod fence;
 mod image;
+mod kubernetes;
 mod libvirt;
 mod placement;
 mod podman;
 mod program;
 
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result, bail};
 use async_trait::async_trait;
+use benchyard_agent::protocol::Card;
 use serde::{Deserialize, Serialize};
 
 use crate::guest::Channel;
-use crate::ids::{BenchId, InstallationId, SnapshotId};
+use crate::ids::{BenchId, InstallationId, LeaseId, SnapshotId};
 use crate::lab::{Image, ImageSource, Network, Size};
 use crate::progress::Progress;
 use crate::settings::{self, ProviderKind, Settings};
 pub use image::Images;
-pub use placement::placement;
+pub use placement::{Ranks, placement};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MachineKind {
@@ -58,6 +61,12 @@ impl Resources {
         self.cpus >= size.cpus && self.memory >= size.memory
     }
 
+    /// How often it holds `size`.
+    pub fn times(self, size: Resources) -> i64 {
+        let parts = [self.cpus.checked_div(size.cpus), self.memory.checked_div(size.memory)];
+        parts.into_iter().flatten().min().unwrap_or_default()
+    }
+
     pub fn plus(self, size: Resources, times: i64) -> Resources {
         Resources { cpus: self.cpus + size.cpus * times, memory: self.memory + size.memory * times }
     }
@@ -85,6 +94,8 @@ impl std::fmt::Display for Resources {
 #[derive(Clone, Debug, Default)]
 pub struct Inspection {
     pub capacity: Resources,
+    /// What to raise for more, if not the `capacity` setting.
+    pub limited_by: Option<String>,
     /// All that a snapshot depends on; one made under another fingerprint is not cloned.
     pub fingerprint: String,
     /// How it works here, for `doctor` and the log.
@@ -160,6 +171,41 @@ pub struct Inventory {
     pub parts: Vec<Part>,
 }
 
+/// The benches of one lease, which reach each other.
+#[derive(Clone, Debug)]
+pub struct Group {
+    pub lease: LeaseId,
+    /// By slot; `None` where there is no machine now.
+    pub benches: Vec<Option<BenchId>>,
+}
+
+impl Group {
+    /// From the range for benchmarks (RFC 2544), which no real network uses.
+    fn address(slot: usize) -> Ipv4Addr {
+        Ipv4Addr::new(198, 18, 0, slot as u8 + 1)
+    }
+
+    fn slot_of(&self, bench: BenchId) -> Result<usize> {
+        self.benches.iter().position(|&member| member == Some(bench)).context("the bench has left its lease")
+    }
+
+    fn by_slot(&self, card: Option<Card>) -> Joined {
+        Joined { addresses: (0..self.benches.len()).map(|slot| Some(Group::address(slot).into())).collect(), card }
+    }
+}
+
+pub struct Joined {
+    /// By slot.
+    pub addresses: Vec<Option<IpAddr>>,
+    /// For the guest to set up.
+    pub card: Option<Card>,
+}
+
+/// The provider refuses a machine for now, although its capacity would hold it.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NoRoom(String);
+
 #[async_trait]
 pub trait Provider: Send + Sync {
     fn kind(&self) -> MachineKind;
@@ -167,20 +213,53 @@ pub trait Provider: Send + Sync {
     /// Tries the host. It must have succeeded once before machines are made.
     async fn inspect(&self) -> Result<Inspection>;
 
+    /// Whether the host still answers. It is called every few seconds, so it must be cheap.
+    async fn probe(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Builds or fetches the image, and brings it to where machines can start from it.
     async fn prepare(&self, image: &Image, progress: &Progress) -> Result<Origin>;
 
     /// Starts a machine. After a failure, `destroy` removes what was made.
     async fn create(&self, machine: &Machine) -> Result<()>;
 
+    /// Waits until a machine that was created is there to connect to. It may be given up at any point.
+    async fn arrive(&self, _machine: &Machine, _progress: &Progress) -> Result<()> {
+        Ok(())
+    }
+
     async fn connect(&self, bench: BenchId) -> Result<Channel>;
 
     async fn is_running(&self, bench: BenchId) -> Result<bool>;
 
+    /// Why a machine has ended, if that is known.
+    fn fate(&self, _bench: BenchId) -> Option<String> {
+        None
+    }
+
+    /// Why its machines can neither be stopped nor rebooted, if so.
+    fn cannot_stop(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// Cuts a machine's power, and keeps its files. One that is off already is no error.
+    async fn stop(&self, _bench: BenchId) -> Result<()> {
+        bail!("this provider stops no machines")
+    }
+
+    /// Boots a stopped machine from its own files.
+    async fn start(&self, _machine: &Machine) -> Result<()> {
+        bail!("this provider stops no machines")
+    }
+
+    /// Lets a machine and the rest of its group reach each other, once each has joined. It may be repeated.
+    async fn join(&self, bench: BenchId, group: &Group) -> Result<Joined>;
+
     /// What the machine printed while it booted.
     async fn console(&self, bench: BenchId) -> Result<Vec<u8>>;
 
-    /// What `freeze` keeps here.
+    /// What `freeze` keeps here; with [`Holds::Image`] there are no snapshots.
     fn freezes(&self) -> Holds;
 
     /// Turns a machine into the snapshot that it `becomes`. It is good only for `destroy` then.
@@ -274,6 +353,7 @@ pub fn open_all(
         let provider: Arc<dyn Provider> = match settings.kind {
             ProviderKind::Podman => Arc::new(podman::Podman::new(context)),
             ProviderKind::Libvirt => Arc::new(libvirt::Libvirt::new(context)),
+            ProviderKind::Kubernetes => Arc::new(kubernetes::Kubernetes::new(context)),
         };
         (name.clone(), provider)
     };

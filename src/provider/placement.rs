@@ -1,20 +1,23 @@
 //! Which providers may run a role.
 
+use std::collections::BTreeMap;
+
 use super::MachineKind;
 use crate::lab::Role;
 
-/// Those that `runs_on` names, in its order; without it, VMs if image and server offer them. The
+/// Providers by name, each with the place in `runs_on` that admits it: the lower, the better.
+pub type Ranks = BTreeMap<String, usize>;
+
+/// Those that `runs_on` names; without it, VMs if image and server offer them. The
 /// error says why there are none.
-pub fn placement(role: &Role, providers: &[(&str, MachineKind)]) -> Result<Vec<String>, String> {
+pub fn placement(role: &Role, providers: &[(&str, MachineKind)]) -> Result<Ranks, String> {
     let able = || providers.iter().filter(|(_, kind)| kind.can_run(&role.image));
     let has_vms = able().any(|(_, kind)| *kind == MachineKind::Vm);
     let default = [if has_vms { "vm" } else { "container" }.to_owned()];
-    let mut names = Vec::new();
-    for wish in if role.runs_on.is_empty() { &default[..] } else { &role.runs_on } {
+    let mut names = Ranks::new();
+    for (rank, wish) in if role.runs_on.is_empty() { &default[..] } else { &role.runs_on }.iter().enumerate() {
         for (name, _) in able().filter(|(name, kind)| name == wish || kind.word() == wish) {
-            if !names.iter().any(|chosen| chosen == name) {
-                names.push(name.to_string());
-            }
+            names.entry(name.to_string()).or_insert(rank);
         }
     }
     if !names.is_empty() {

@@ -151,6 +151,30 @@ impl<'a> Applier<'a> {
         Ok(())
     }
 
+    /// After a reboot, when the agent has forgotten what it supervised.
+    pub async fn resume_services(&self) -> Result<()> {
+        for (step, service) in self.services(|_| true)?.iter().filter(|(_, service)| !service.is_systemds()) {
+            self.reported(step, &format!("start {}", service.name), service.resume()).await?;
+        }
+        Ok(())
+    }
+
+    /// Asks the guest to shut down in good order. The connection may end before the answer.
+    pub async fn power_off(&self, kind: MachineKind) -> Result<()> {
+        for (_, service) in self.services(|_| true)?.iter().rev().filter(|(_, service)| !service.is_systemds()) {
+            service.stop().await?;
+        }
+        let script = match kind {
+            _ if self.systemd => "systemctl --no-block poweroff",
+            MachineKind::Vm => "sync; poweroff",
+            MachineKind::Container => "kill 1",
+        };
+        match Shell::plain(self.guest, None).succeed(script, &[]).await {
+            Err(error) if !matches!(error.downcast_ref(), Some(crate::guest::Error::Lost)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
     /// What every bench does once it has its identity, until it is ready.
     pub async fn finish_clone(&self) -> Result<()> {
         for (step, service) in self.services(restarts_on_clone)? {

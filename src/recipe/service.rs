@@ -48,7 +48,7 @@ esac
 "#;
 
 impl Service<'_> {
-    fn is_systemds(&self) -> bool {
+    pub fn is_systemds(&self) -> bool {
         self.systemd && self.command.is_none()
     }
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use sqlx::{query, query_as};
 
-use super::{Store, Transaction};
+use super::{Phase, Store, Transaction};
 use crate::ids::{BenchId, SnapshotId};
 use crate::moment::Moment;
 
@@ -26,7 +26,15 @@ pub struct Bench {
     pub id: BenchId,
     pub snapshot: SnapshotId,
     pub state: BenchState,
+    pub phase: Phase,
     pub created_at: Moment,
+}
+
+impl Bench {
+    /// A stopped one has only its files.
+    pub fn takes_room(&self) -> bool {
+        !matches!(self.phase, Phase::Stopped | Phase::Waiting)
+    }
 }
 
 pub(super) async fn insert(tx: &mut Transaction, id: BenchId, snapshot: SnapshotId, state: BenchState) -> Result<()> {
@@ -90,7 +98,7 @@ impl Store {
         }
         // Those leases' benches on other providers.
         let orphans = "UPDATE benches SET state = 'destroying' WHERE state = 'leased'
-            AND id NOT IN (SELECT t.bench FROM leases l JOIN slots t ON t.lease = l.id WHERE l.state = 'active')";
+            AND id NOT IN (SELECT t.bench FROM leases l JOIN slots t ON t.lease = l.id WHERE l.state = 'active' AND t.bench IS NOT NULL)";
         query(orphans).execute(&mut *tx).await?;
         Ok(tx.commit().await?)
     }

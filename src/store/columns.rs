@@ -6,7 +6,7 @@ use sqlx::encode::IsNull;
 use sqlx::error::BoxDynError;
 use sqlx::{Any, Database, Decode, Encode, Type};
 
-use super::{BenchState, LeaseState, RunState, SnapshotState};
+use super::{BenchState, Holder, LeaseState, Phase, Priority, RunState, SnapshotState};
 use crate::ids::{BenchId, InstallationId, LeaseId, RunId, SnapshotId};
 use crate::moment::Moment;
 
@@ -47,7 +47,7 @@ fn from_word<T: DeserializeOwned>(word: String) -> Result<T, BoxDynError> {
 }
 
 column!(String, to_word, from_word; InstallationId, SnapshotId, BenchId, LeaseId, RunId);
-column!(String, to_word, from_word; SnapshotState, BenchState, LeaseState, RunState);
+column!(String, to_word, from_word; SnapshotState, BenchState, LeaseState, RunState, Phase, Priority, Holder);
 column!(i64, |moment| Ok(moment.micros()), |micros| Ok(Moment::from_micros(micros)); Moment);
 column!(i64, |flag| Ok(flag.0.into()), |number| Ok(Flag(number != 0)); Flag);
 

@@ -1,19 +1,15 @@
-//! What the installation knows of itself: its id, tokens, providers and last valid roles.
+//! What the installation knows of itself: its id, providers and last valid roles.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use sha2::{Digest, Sha256};
+
 use sqlx::{query, query_as, query_scalar};
 
 use super::Store;
+use super::columns::Flag;
 use crate::ids::InstallationId;
 use crate::moment::Moment;
-
-/// Tokens are long and random, so a fast hash protects them.
-fn hash(token: &str) -> String {
-    hex::encode(Sha256::digest(token))
-}
 
 impl Store {
     pub async fn installation(&self) -> Result<InstallationId> {
@@ -22,26 +18,6 @@ impl Store {
             .execute(&self.writer)
             .await?;
         Ok(query_scalar("SELECT id FROM installation").fetch_one(&self.writer).await?)
-    }
-
-    /// Makes `token` the only one of that name.
-    pub async fn replace_token(&self, name: &str, token: &str) -> Result<()> {
-        let mut tx = self.begin().await?;
-        query("DELETE FROM tokens WHERE name = $1").bind(name).execute(&mut *tx).await?;
-        query("INSERT INTO tokens (hash, name, created_at) VALUES ($1, $2, $3)")
-            .bind(hash(token))
-            .bind(name)
-            .bind(Moment::now())
-            .execute(&mut *tx)
-            .await?;
-        Ok(tx.commit().await?)
-    }
-
-    pub async fn token_name(&self, token: &str) -> Result<Option<String>> {
-        Ok(query_scalar("SELECT name FROM tokens WHERE hash = $1")
-            .bind(hash(token))
-            .fetch_optional(&self.readers)
-            .await?)
     }
 
     /// Returns the new epoch. It follows the clock where it can, to stay ahead after a restore.
@@ -53,6 +29,17 @@ impl Store {
         let epoch: i64 = query_scalar(claim).bind(name).bind(owner).bind(Moment::now()).fetch_one(&mut *tx).await?;
         tx.commit().await?;
         Ok(epoch.try_into()?)
+    }
+
+    pub async fn set_draining(&self, provider: &str, draining: bool) -> Result<()> {
+        let set = query("UPDATE providers SET draining = $2 WHERE name = $1");
+        set.bind(provider).bind(Flag(draining)).execute(&self.writer).await?;
+        Ok(())
+    }
+
+    pub async fn draining(&self) -> Result<BTreeSet<String>> {
+        let names = query_scalar("SELECT name FROM providers WHERE draining = 1").fetch_all(&self.readers).await?;
+        Ok(names.into_iter().collect())
     }
 
     /// By role: the commit at which it was last seen valid.

@@ -1,13 +1,14 @@
-//! Leases. Hand-over, extension, expiry and release are one guarded transaction each.
+//! Leases. Extension, expiry and release are one guarded transaction each.
 
 use std::time::Duration;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use sqlx::{Acquire, FromRow, Row, query, query_as, query_scalar};
+use sqlx::{FromRow, Row, query, query_scalar};
 
 use super::columns::Flag;
-use super::{Store, Transaction};
+use super::hand_over::{self, TermsOf};
+use super::{Phase, Priority, Store, Transaction};
 use crate::ids::{BenchId, LeaseId, SnapshotId};
 use crate::moment::Moment;
 
@@ -18,7 +19,7 @@ pub enum LeaseState {
     Active,
     Released,
     Expired,
-    /// The machines of all its benches have stopped.
+    /// Its machines are gone; `error` says why.
     Lost,
     /// It never got its benches; `error` says why.
     Refused,
@@ -29,6 +30,8 @@ pub struct Lease {
     pub id: LeaseId,
     pub name: Option<String>,
     pub owner: String,
+    pub token: String,
+    pub priority: Priority,
     pub state: LeaseState,
     #[sqlx(try_from = "Flag")]
     pub require_current: bool,
@@ -46,7 +49,14 @@ pub struct Slot {
     #[sqlx(rename = "slot_name")]
     pub name: String,
     pub role: String,
+    /// `None` while it waits for one.
     pub bench: Option<BenchId>,
+    /// `None` also once the bench is lost or given back.
+    pub phase: Option<Phase>,
+    /// What last went wrong with its bench.
+    pub note: Option<String>,
+    /// During a reset, these are still the former bench's.
+    pub provider: Option<String>,
     pub snapshot: Option<SnapshotId>,
     pub version: Option<String>,
     /// The lab had moved on when the bench was handed over.
@@ -58,6 +68,8 @@ pub struct NewLease {
     pub id: LeaseId,
     pub name: Option<String>,
     pub owner: String,
+    pub token: String,
+    pub priority: Priority,
     /// The name and the role of each slot.
     pub slots: Vec<(String, String)>,
     pub ttl: Duration,
@@ -69,21 +81,12 @@ pub struct NewLease {
 #[error("the name `{0}` is taken; release that lease, or choose another name")]
 pub struct NameTaken(String);
 
-/// What the lab says of a role at the moment of a hand-over.
-#[derive(Default)]
-pub struct Terms {
-    /// `None` while the role is broken there.
-    pub version: Option<String>,
-    pub max: Option<u32>,
-}
-
-pub type TermsOf<'a> = &'a (dyn Fn(&str) -> Terms + Sync);
-
 macro_rules! select_leases {
     ($filter:literal) => {
         concat!(
-            "SELECT l.*, t.name AS slot_name, t.role, t.bench, t.snapshot, t.behind, s.version ",
-            "FROM leases l JOIN slots t ON t.lease = l.id LEFT JOIN snapshots s ON s.id = t.snapshot WHERE ",
+            "SELECT l.*, t.name AS slot_name, t.role, t.bench, t.snapshot, t.behind, t.note, s.version, s.provider, b.phase ",
+            "FROM leases l JOIN slots t ON t.lease = l.id LEFT JOIN snapshots s ON s.id = t.snapshot ",
+"LEFT JOIN benches b ON b.id = t.bench AND b.state = 'leased' WHERE ",
             $filter,
             " ORDER BY l.created_at, l.id, t.position"
         )
@@ -106,8 +109,8 @@ fn assemble(rows: Vec<sqlx::any::AnyRow>) -> Result<Vec<Lease>> {
 pub(super) async fn open(tx: &mut Transaction, new: &NewLease, terms: TermsOf<'_>) -> Result<()> {
     let now = Moment::now();
     let inserted = query(
-        "INSERT INTO leases (id, name, owner, state, ttl, require_current, deadline, created_at)
-         VALUES ($1, $2, $3, 'waiting', $4, $5, $6, $7) ON CONFLICT DO NOTHING",
+        "INSERT INTO leases (id, name, owner, state, ttl, require_current, deadline, created_at, token, priority)
+         VALUES ($1, $2, $3, 'waiting', $4, $5, $6, $7, $8, $9) ON CONFLICT DO NOTHING",
     )
     .bind(new.id)
     .bind(&new.name)
@@ -116,15 +119,15 @@ pub(super) async fn open(tx: &mut Transaction, new: &NewLease, terms: TermsOf<'_
     .bind(Flag(new.require_current))
     .bind(now + new.wait)
     .bind(now)
+    .bind(&new.token)
+    .bind(new.priority)
     .execute(&mut **tx)
     .await?;
     if inserted.rows_affected() == 0 {
         return Err(NameTaken(new.name.clone().unwrap_or_default()).into());
     }
-    let mut first_in_line = true;
+
     for (position, (name, role)) in (0i64..).zip(&new.slots) {
-        let rival = "SELECT 1 FROM leases l CROSS JOIN slots t WHERE l.state = 'waiting' AND t.lease = l.id AND t.role = $1 AND l.id <> $2 LIMIT 1";
-        first_in_line &= query(rival).bind(role).bind(new.id).fetch_optional(&mut **tx).await?.is_none();
         let namesake = "SELECT 1 FROM slots t JOIN leases l ON l.id = t.lease WHERE t.name = $1 AND l.state IN ('waiting', 'active')";
         if new.name.is_some() && query(namesake).bind(name).fetch_optional(&mut **tx).await?.is_some() {
             return Err(NameTaken(name.clone()).into());
@@ -132,67 +135,11 @@ pub(super) async fn open(tx: &mut Transaction, new: &NewLease, terms: TermsOf<'_
         let insert = query("INSERT INTO slots (lease, position, name, role) VALUES ($1, $2, $3, $4)");
         insert.bind(new.id).bind(position).bind(name).bind(role).execute(&mut **tx).await?;
     }
-    if first_in_line {
-        let roles: Vec<_> = new.slots.iter().map(|(_, role)| role.as_str()).collect();
-        hand_over(tx, new.id, &roles, new.require_current, terms).await?;
-    }
-    Ok(())
-}
-
-/// Claims a warm bench for every slot, or for none.
-async fn hand_over(
-    tx: &mut Transaction,
-    id: LeaseId,
-    roles: &[&str],
-    require_current: bool,
-    terms: TermsOf<'_>,
-) -> Result<bool> {
-    let mut attempt = tx.begin().await?;
-    let activate = query("UPDATE leases SET state = 'active', deadline = $2 + ttl WHERE id = $1 AND state = 'waiting'");
-    if activate.bind(id).bind(Moment::now()).execute(&mut *attempt).await?.rows_affected() == 0 {
-        return Ok(false);
-    }
-    for (position, role) in (0i64..).zip(roles) {
-        let Terms { version, max } = terms(role);
-        let version = version.unwrap_or_default();
-        // A rollout's first bench comes on top of `max`, but must not be leased on top of it.
-        if let Some(max) = max {
-            let count = "SELECT COUNT(*) FROM benches b CROSS JOIN snapshots s WHERE b.state = 'leased' AND s.id = b.snapshot AND s.role = $1";
-            if query_scalar::<_, i64>(count).bind(*role).fetch_one(&mut *attempt).await? >= max.into() {
-                return Ok(false);
-            }
-        }
-        let claimed: Vec<(BenchId, SnapshotId)> = query_as(
-            "UPDATE benches SET state = 'leased' WHERE state = 'warm' AND id = (
-                 SELECT b.id FROM snapshots s JOIN benches b ON b.snapshot = s.id
-                 WHERE s.state = 'serving' AND s.role = $1 AND b.state = 'warm' AND (s.version = $2 OR $3 = 0)
-                 ORDER BY s.version = $2 DESC, b.created_at LIMIT 1)
-             RETURNING id, snapshot",
-        )
-        .bind(*role)
-        .bind(&version)
-        .bind(Flag(require_current))
-        .fetch_all(&mut *attempt)
-        .await?;
-        let [(bench, snapshot)] = claimed[..] else { return Ok(false) };
-        query(
-            "UPDATE slots SET bench = $3, snapshot = $4, behind = (SELECT COUNT(*) FROM snapshots WHERE id = $4 AND version <> $5)
-             WHERE lease = $1 AND position = $2",
-        )
-        .bind(id)
-        .bind(position)
-        .bind(bench)
-        .bind(snapshot)
-        .bind(&version)
-        .execute(&mut *attempt)
-        .await?;
-    }
-    attempt.commit().await?;
-    Ok(true)
+    hand_over::at_once(tx, new, terms).await
 }
 
 /// Dooms the benches of a lease that has just ended.
-async fn give_up_benches(tx: &mut Transaction, id: LeaseId) -> Result<()> {
+pub(super) async fn give_up_benches(tx: &mut Transaction, id: LeaseId) -> Result<()> {
     query("UPDATE benches SET state = 'destroying' WHERE id IN (SELECT bench FROM slots WHERE lease = $1)")
         .bind(id)
         .execute(&mut **tx)
@@ -222,14 +169,6 @@ impl Store {
         Ok(tx.commit().await?)
     }
 
-    pub async fn grant(&self, lease: &Lease, terms: TermsOf<'_>) -> Result<bool> {
-        let mut tx = self.begin().await?;
-        let roles: Vec<_> = lease.slots.iter().map(|slot| slot.role.as_str()).collect();
-        let granted = hand_over(&mut tx, lease.id, &roles, lease.require_current, terms).await?;
-        tx.commit().await?;
-        Ok(granted)
-    }
-
     pub async fn refuse(&self, id: LeaseId, why: &str) -> Result<()> {
         query("UPDATE leases SET state = 'refused', error = $2 WHERE id = $1 AND state = 'waiting'")
             .bind(id)
@@ -242,23 +181,6 @@ impl Store {
     pub async fn release(&self, id: LeaseId) -> Result<()> {
         let mut tx = self.begin().await?;
         release(&mut tx, id).await?;
-        Ok(tx.commit().await?)
-    }
-
-    /// Gives up a leased bench whose machine has stopped, and its lease with the last of them.
-    pub async fn lose(&self, bench: BenchId) -> Result<()> {
-        let mut tx = self.begin().await?;
-        query("UPDATE benches SET state = 'destroying' WHERE id = $1 AND state = 'leased'")
-            .bind(bench)
-            .execute(&mut *tx)
-            .await?;
-        query(
-            "UPDATE leases SET state = 'lost' WHERE state = 'active' AND id = (SELECT lease FROM slots WHERE bench = $1)
-             AND NOT EXISTS (SELECT 1 FROM slots t JOIN benches b ON b.id = t.bench WHERE t.lease = leases.id AND b.state = 'leased')",
-        )
-        .bind(bench)
-        .execute(&mut *tx)
-        .await?;
         Ok(tx.commit().await?)
     }
 

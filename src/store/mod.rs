@@ -3,11 +3,14 @@
 
 mod benches;
 mod columns;
+mod hand_over;
 mod installation;
 mod leases;
+mod phases;
 mod runs;
 mod snapshots;
 mod test_results;
+mod tokens;
 
 use std::path::Path;
 
@@ -16,10 +19,13 @@ use sqlx::any::AnyPoolOptions;
 use sqlx::{Any, AnyPool, Executor};
 
 pub use benches::{Bench, BenchState};
-pub use leases::{Lease, LeaseState, NameTaken, NewLease, Slot, Terms};
+pub use hand_over::Terms;
+pub use leases::{Lease, LeaseState, NameTaken, NewLease, Slot};
+pub use phases::Phase;
 pub use runs::{LeaseFate, Run, RunState};
 pub use snapshots::{Snapshot, SnapshotState};
 pub use test_results::StoredTest;
+pub use tokens::{Holder, Priority, Quotas, Token};
 
 type Transaction = sqlx::Transaction<'static, Any>;
 

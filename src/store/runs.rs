@@ -4,9 +4,9 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use sqlx::{query, query_as};
 
-use super::leases::{self, TermsOf};
-use super::{NewLease, Store, StoredTest, test_results};
-use crate::ids::{LeaseId, RunId};
+use super::hand_over::TermsOf;
+use super::{NewLease, Store, StoredTest, leases, test_results};
+use crate::ids::{BenchId, LeaseId, RunId, SnapshotId};
 use crate::moment::Moment;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
@@ -33,6 +33,9 @@ pub struct Run {
     pub lease: LeaseId,
     #[sqlx(try_from = "i64")]
     pub slot: usize,
+    /// What it started on; a reset gives the slot another.
+    pub bench: Option<BenchId>,
+    pub snapshot: Option<SnapshotId>,
     pub state: RunState,
     pub request: String,
     pub stale_files: Option<String>,
@@ -73,11 +76,11 @@ impl Store {
         Ok(tx.commit().await?)
     }
 
-    pub async fn start_run(&self, id: RunId, stale_files: &str, now: Moment) -> Result<()> {
+    pub async fn start_run(&self, id: RunId, on: (BenchId, SnapshotId), stale_files: &str, now: Moment) -> Result<()> {
         let start = query(
-            "UPDATE runs SET state = 'running', stale_files = $2, started_at = $3 WHERE id = $1 AND state = 'queued'",
+            "UPDATE runs SET state = 'running', stale_files = $2, started_at = $3, bench = $4, snapshot = $5 WHERE id = $1 AND state = 'queued'",
         );
-        start.bind(id).bind(stale_files).bind(now).execute(&self.writer).await?;
+        start.bind(id).bind(stale_files).bind(now).bind(on.0).bind(on.1).execute(&self.writer).await?;
         Ok(())
     }
 

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use axum::Json;
 use axum::body::{Body, Bytes};
-use axum::extract::{Path, Query, Request, State};
+use axum::extract::{FromRequestParts, Path, Query, Request, State};
+use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use benchyard_agent::frame::{self, Kind};
@@ -14,11 +15,11 @@ use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::{App, BYTES, Error, Reply, download, reader};
+use super::{App, BYTES, Caller, Error, Reply, download, reader};
 use crate::guest::{self, Attachment, Event, Guest};
 use crate::ids::ProcessId;
 use crate::job::{WORK, check_command};
-use crate::pool::{BenchStatus, Leased};
+use crate::pool::BenchStatus;
 use crate::units::Span;
 
 pub(super) fn routes() -> OpenApiRouter<App> {
@@ -67,6 +68,7 @@ impl From<Terminal> for Window {
 #[into_params(parameter_in = Path)]
 struct ProcessPath {
     /// A leased bench's id or name.
+    #[expect(dead_code, reason = "`OnBench` reads it")]
     bench: String,
     /// Chosen by the client: `p-` and twelve digits.
     process: ProcessId,
@@ -98,9 +100,22 @@ impl Place {
     }
 }
 
-async fn guest(app: &App, reference: &str) -> Reply<Guest> {
-    let Leased { bench, snapshot } = app.pool.find_bench(reference).await?;
-    Ok(app.pool.reach(bench, snapshot).await?)
+/// The caller's running bench that the path names.
+pub(super) struct OnBench(pub Guest);
+
+impl FromRequestParts<App> for OnBench {
+    type Rejection = Error;
+
+    async fn from_request_parts(request: &mut Parts, app: &App) -> Reply<OnBench> {
+        #[derive(Deserialize)]
+        struct Named {
+            bench: String,
+        }
+        let caller = Caller::from_request_parts(request, app).await?;
+        let named = Path::<Named>::from_request_parts(request, app).await;
+        let Path(Named { bench }) = named.map_err(|refusal| Error::new(refusal.status(), refusal.body_text()))?;
+        Ok(OnBench(app.pool.reach(app.pool.find_bench(&caller, &bench).await?).await?))
+    }
 }
 
 /// Every bench, leased or not
@@ -112,12 +127,11 @@ async fn list_benches(State(app): State<App>) -> Reply<Json<Vec<BenchStatus>>> {
 /// Start a process, unless this id was started before
 #[utoipa::path(put, path = "/benches/{bench}/processes/{process}", params(ProcessPath), responses((status = NO_CONTENT)))]
 async fn start_process(
-    State(app): State<App>,
+    OnBench(guest): OnBench,
     Path(at): Path<ProcessPath>,
     Json(wish): Json<ProcessWish>,
 ) -> Reply<StatusCode> {
     check_command(&wish.command, &wish.env)?;
-    let guest = guest(&app, &at.bench).await?;
     let mut cwd = wish.cwd;
     if wish.user.is_none() {
         guest.put_directory(WORK, Default::default()).await?;
@@ -139,8 +153,8 @@ async fn start_process(
 
 /// End a process and drop its output
 #[utoipa::path(delete, path = "/benches/{bench}/processes/{process}", params(ProcessPath), responses((status = NO_CONTENT)))]
-async fn stop_process(State(app): State<App>, Path(at): Path<ProcessPath>) -> Reply<StatusCode> {
-    guest(&app, &at.bench).await?.stop(&at.process.to_string()).await?;
+async fn stop_process(OnBench(guest): OnBench, Path(at): Path<ProcessPath>) -> Reply<StatusCode> {
+    guest.stop(&at.process.to_string()).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -150,11 +164,11 @@ async fn stop_process(State(app): State<App>, Path(at): Path<ProcessPath>) -> Re
 /// content. The last is the exit: `{"status": 0, "timed_out": false}`.
 #[utoipa::path(get, path = "/benches/{bench}/processes/{process}/output", params(ProcessPath, Position), responses((status = OK, content_type = BYTES)))]
 async fn process_output(
-    State(app): State<App>,
+    OnBench(guest): OnBench,
     Path(at): Path<ProcessPath>,
     Query(position): Query<Position>,
 ) -> Reply<Response> {
-    let process = guest(&app, &at.bench).await?.attach(&at.process.to_string(), None, position.offset).await?;
+    let process = guest.attach(&at.process.to_string(), None, position.offset).await?;
     let frames = futures_util::stream::try_unfold(Some(process), async |process: Option<Attachment>| {
         let Some(mut process) = process else { return Ok::<_, guest::Error>(None) };
         // What is still on its way to the client stays in the spool.
@@ -170,41 +184,36 @@ async fn process_output(
 /// Send a process up to 2 MB of input; bytes that were sent before are dropped
 #[utoipa::path(post, path = "/benches/{bench}/processes/{process}/input", params(ProcessPath, Position), request_body(content_type = BYTES), responses((status = NO_CONTENT)))]
 async fn process_input(
-    State(app): State<App>,
+    OnBench(guest): OnBench,
     Path(at): Path<ProcessPath>,
     Query(position): Query<Position>,
     bytes: Bytes,
 ) -> Reply<StatusCode> {
-    guest(&app, &at.bench).await?.input(&at.process.to_string(), position.offset, position.end, &bytes[..]).await?;
+    guest.input(&at.process.to_string(), position.offset, position.end, &bytes[..]).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// Resize a process's terminal
 #[utoipa::path(put, path = "/benches/{bench}/processes/{process}/terminal", params(ProcessPath), responses((status = NO_CONTENT)))]
 async fn resize_terminal(
-    State(app): State<App>,
+    OnBench(guest): OnBench,
     Path(at): Path<ProcessPath>,
     Json(size): Json<Terminal>,
 ) -> Reply<StatusCode> {
-    guest(&app, &at.bench).await?.resize(&at.process.to_string(), size.into()).await?;
+    guest.resize(&at.process.to_string(), size.into()).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// A file or a tree, as a tar archive
 #[utoipa::path(get, path = "/benches/{bench}/files", params(("bench" = String, Path), Place), responses((status = OK, content_type = "application/x-tar")))]
-async fn copy_out(State(app): State<App>, Path(bench): Path<String>, Query(place): Query<Place>) -> Reply<Response> {
-    Ok(download("application/x-tar", Body::from_stream(guest(&app, &bench).await?.pack(&place.absolute()).await?)))
+async fn copy_out(OnBench(guest): OnBench, Query(place): Query<Place>) -> Reply<Response> {
+    Ok(download("application/x-tar", Body::from_stream(guest.pack(&place.absolute()).await?)))
 }
 
 /// Unpack a tar archive
 #[utoipa::path(put, path = "/benches/{bench}/files", params(("bench" = String, Path), Place), request_body(content_type = "application/x-tar"), responses((status = NO_CONTENT)))]
-async fn copy_in(
-    State(app): State<App>,
-    Path(bench): Path<String>,
-    Query(place): Query<Place>,
-    archive: Body,
-) -> Reply<StatusCode> {
-    guest(&app, &bench).await?.unpack(&place.absolute(), place.single, reader(archive)).await?;
+async fn copy_in(OnBench(guest): OnBench, Query(place): Query<Place>, archive: Body) -> Reply<StatusCode> {
+    guest.unpack(&place.absolute(), place.single, reader(archive)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -214,10 +223,10 @@ async fn copy_in(
 #[utoipa::path(get, path = "/benches/{bench}/ports/{port}", params(("bench" = String, Path), ("port" = u16, Path)), responses((status = SWITCHING_PROTOCOLS)))]
 async fn connect_port(
     State(app): State<App>,
-    Path((bench, port)): Path<(String, u16)>,
+    OnBench(guest): OnBench,
+    Path((_, port)): Path<(String, u16)>,
     request: Request,
 ) -> Reply<Response> {
-    let guest = guest(&app, &bench).await?;
     if request.headers().get(header::UPGRADE).is_none_or(|to| to != "tcp") {
         return Err(Error::new(StatusCode::UPGRADE_REQUIRED, "send `Connection: upgrade` and `Upgrade: tcp`"));
     }

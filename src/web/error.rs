@@ -31,7 +31,10 @@ impl<E: Into<anyhow::Error>> From<E> for Error {
             (Some(Refusal::Conflict(_)), _) => StatusCode::CONFLICT,
             (Some(Refusal::Gone(_)), _) => StatusCode::GONE,
             (Some(Refusal::TooLarge(_)), _) => StatusCode::PAYLOAD_TOO_LARGE,
-            (Some(Refusal::Unreachable(_)), _) | (_, Some(guest::Error::Garbled(_))) => StatusCode::FAILED_DEPENDENCY,
+            (Some(Refusal::Forbidden(_)), _) => StatusCode::FORBIDDEN,
+            (Some(Refusal::Unreachable(_) | Refusal::Away(_)), _) | (_, Some(guest::Error::Garbled(_))) => {
+                StatusCode::FAILED_DEPENDENCY
+            }
             // The one status that asks the client to try again.
             (_, Some(guest::Error::Lost)) => StatusCode::SERVICE_UNAVAILABLE,
             _ if error.is::<NameTaken>() => StatusCode::CONFLICT,

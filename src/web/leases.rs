@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use axum::Json;
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
-use axum::{Extension, Json};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::router::OpenApiRouter;
@@ -14,7 +14,7 @@ use super::{App, Caller, Reply};
 use crate::ids::{BenchId, LeaseId};
 use crate::moment::Moment;
 use crate::pool::{LeaseRequest, Pool, Waiting};
-use crate::store::{Lease, LeaseState, Slot};
+use crate::store::{Lease, LeaseState, Phase, Priority, Slot};
 use crate::units::Span;
 
 const LONGEST_POLL: Duration = Duration::from_secs(60);
@@ -34,6 +34,14 @@ pub struct LeaseWish {
     pub name: Option<String>,
     /// Replaces the roles' own image.
     pub image: Option<String>,
+    /// Takes the roles from this branch, tag or commit of the lab.
+    #[serde(rename = "ref")]
+    pub reference: Option<String>,
+    /// Gives an unmerged `ref` the roles' secrets. For admins.
+    #[serde(default)]
+    pub with_secrets: bool,
+    /// Default: the token's.
+    pub priority: Option<Priority>,
     /// Counted from the hand-over. Default: 2h.
     pub ttl: Option<Span>,
     /// How long to stay in the queue. Default: 10m.
@@ -59,11 +67,14 @@ pub struct LeaseView {
     pub id: LeaseId,
     pub name: Option<String>,
     pub owner: String,
+    pub priority: Priority,
     pub state: LeaseState,
+    /// False while it waits, and while a bench is joining, booting, stopping or being reset.
+    pub settled: bool,
     pub created_at: Moment,
     /// Null until it is granted.
     pub expires_at: Option<Moment>,
-    /// Empty until it is granted.
+    /// Empty until it is granted. One that is being reset is left out.
     pub benches: Vec<LeasedBench>,
     pub waiting: Option<Waiting>,
     pub error: Option<String>,
@@ -77,6 +88,11 @@ pub struct LeasedBench {
     pub role_version: String,
     /// The lab had a newer version, not yet passed or broken, when it was handed over.
     pub behind_lab: bool,
+    pub provider: String,
+    /// Null once it is gone.
+    pub phase: Option<Phase>,
+    /// What last went wrong with it.
+    pub note: Option<String>,
 }
 
 impl LeasedBench {
@@ -87,15 +103,23 @@ impl LeasedBench {
             role: slot.role.clone(),
             role_version: slot.version.clone()?,
             behind_lab: slot.behind,
+            provider: slot.provider.clone()?,
+            phase: slot.phase,
+            note: slot.note.clone(),
         })
     }
 }
 
-fn view(pool: &Pool, lease: Lease) -> LeaseView {
-    let benches: Vec<_> = lease.slots.iter().filter_map(LeasedBench::of).collect();
-    let (waiting, expires_at) = (pool.waiting(&lease), (!benches.is_empty()).then_some(lease.deadline));
-    let Lease { id, name, owner, state, created_at, error, .. } = lease;
-    LeaseView { id, name, owner, state, created_at, expires_at, benches, waiting, error }
+fn is_settled(lease: &Lease) -> bool {
+    !matches!(lease.state, LeaseState::Waiting | LeaseState::Active) || lease.slots.iter().all(Slot::is_settled)
+}
+
+pub(super) fn view(pool: &Pool, lease: Lease) -> LeaseView {
+    let benches = lease.slots.iter().filter_map(LeasedBench::of).collect();
+    let (waiting, expires_at) = (pool.waiting(&lease), lease.slots[0].snapshot.map(|_| lease.deadline));
+    let settled = is_settled(&lease);
+    let Lease { id, name, owner, priority, state, created_at, error, .. } = lease;
+    LeaseView { id, name, owner, priority, state, settled, created_at, expires_at, benches, waiting, error }
 }
 
 /// Ask for benches
@@ -104,16 +128,18 @@ fn view(pool: &Pool, lease: Lease) -> LeaseView {
 #[utoipa::path(post, path = "/leases", responses((status = CREATED, body = LeaseView)))]
 async fn create_lease(
     State(app): State<App>,
-    Extension(Caller(owner)): Extension<Caller>,
+    caller: Caller,
     Json(wish): Json<LeaseWish>,
 ) -> Reply<(StatusCode, Json<LeaseView>)> {
-    let LeaseWish { roles, name, image, ttl, wait, require_current, tentative } = wish;
+    let LeaseWish { roles, name, image, reference, with_secrets, priority, ttl, wait, require_current, tentative } =
+        wish;
     let mut ttl = app.pool.ttl_or_default(ttl)?;
     if tentative {
         ttl = ttl.min(app.pool.settings.runs.heartbeat.0);
     }
     let wait = wait.map_or(Duration::from_secs(600), |wait| wait.0);
-    let lease = app.pool.lease(LeaseRequest { roles, name, image, owner, ttl, wait, require_current }).await?;
+    let request = LeaseRequest { roles, name, image, reference, with_secrets, priority, ttl, wait, require_current };
+    let lease = app.pool.lease(&caller, request).await?;
     Ok((StatusCode::CREATED, Json(view(&app.pool, lease))))
 }
 
@@ -126,7 +152,7 @@ async fn list_leases(State(app): State<App>) -> Reply<Json<Vec<LeaseView>>> {
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 struct Poll {
-    /// Holds the answer back while the lease is waiting, for at most this long and one minute.
+    /// Holds the answer back until a lease that is not settled changes, for at most this long and one minute.
     wait: Option<Span>,
 }
 
@@ -140,7 +166,7 @@ async fn show_lease(
     let id = app.pool.find_lease(&reference).await?.id;
     let mut changes = app.pool.lease_changes.subscribe(id);
     let mut lease = app.pool.lease_by_id(id).await?;
-    if let (Some(wait), LeaseState::Waiting) = (poll.wait, lease.state) {
+    if let Some(wait) = poll.wait.filter(|_| !is_settled(&lease)) {
         _ = tokio::time::timeout(wait.0.min(LONGEST_POLL), changes.fired()).await;
         lease = app.pool.lease_by_id(id).await?;
     }
@@ -149,8 +175,8 @@ async fn show_lease(
 
 /// Release a lease; doing so twice is no error
 #[utoipa::path(delete, path = "/leases/{lease}", params(("lease" = String, Path)), responses((status = OK, body = LeaseView)))]
-async fn release(State(app): State<App>, Path(reference): Path<String>) -> Reply<Json<LeaseView>> {
-    let lease = app.pool.release(app.pool.find_lease(&reference).await?.id).await?;
+async fn release(State(app): State<App>, caller: Caller, Path(reference): Path<String>) -> Reply<Json<LeaseView>> {
+    let lease = app.pool.release(app.pool.own_lease(&caller, &reference).await?.id).await?;
     Ok(Json(view(&app.pool, lease)))
 }
 
@@ -158,9 +184,11 @@ async fn release(State(app): State<App>, Path(reference): Path<String>) -> Reply
 #[utoipa::path(post, path = "/leases/{lease}/extend", params(("lease" = String, Path)), responses((status = OK, body = LeaseView)))]
 async fn extend(
     State(app): State<App>,
+    caller: Caller,
     Path(reference): Path<String>,
     Json(wish): Json<ExtensionWish>,
 ) -> Reply<Json<LeaseView>> {
-    let lease = app.pool.extend(app.pool.find_lease(&reference).await?.id, app.pool.ttl_or_default(wish.ttl)?).await?;
+    let lease =
+        app.pool.extend(app.pool.own_lease(&caller, &reference).await?.id, app.pool.ttl_or_default(wish.ttl)?).await?;
     Ok(Json(view(&app.pool, lease)))
 }

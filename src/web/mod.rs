@@ -1,17 +1,18 @@
 //! The REST API: a thin front to [`crate::pool`] and [`crate::job`].
 
+pub mod access;
 pub mod benches;
 mod error;
 pub mod leases;
 pub mod pools;
+pub mod power;
 pub mod runs;
 pub mod server;
 
 use std::sync::Arc;
 
-use axum::extract::{Request, State};
 use axum::http::{StatusCode, header};
-use axum::middleware::{self, Next};
+use axum::middleware;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
@@ -21,6 +22,7 @@ use utoipa_axum::router::OpenApiRouter;
 
 use crate::job::Runs;
 use crate::pool::Pool;
+use access::{Admin, Caller};
 use error::Error;
 pub use error::Failure;
 
@@ -31,10 +33,6 @@ struct App {
     pool: Arc<Pool>,
     runs: Arc<Runs>,
 }
-
-/// The name of the request's token.
-#[derive(Clone)]
-struct Caller(String);
 
 type Reply<T> = Result<T, Error>;
 
@@ -50,12 +48,14 @@ fn router(app: App) -> Router {
         .merge(pools::routes())
         .merge(leases::routes())
         .merge(benches::routes())
-        .merge(runs::routes());
+        .merge(power::routes())
+        .merge(runs::routes())
+        .merge(access::routes());
     let (api, mut document) =
         OpenApiRouter::with_openapi(<Document as utoipa::OpenApi>::openapi()).nest(API, api).split_for_parts();
     complete(&mut document);
     let document = Arc::new(document);
-    api.route_layer(middleware::from_fn_with_state(app.clone(), authenticate))
+    api.route_layer(middleware::from_fn_with_state(app.clone(), access::authenticate))
         .route(&format!("{API}/openapi.json"), get(async move || Json(document)))
         .route("/healthz", get("ok\n"))
         .fallback(async |uri: axum::http::Uri| {
@@ -83,24 +83,6 @@ fn complete(document: &mut utoipa::openapi::OpenApi) {
             operation.responses.responses.insert("default".into(), failure.clone().into());
         }
     }
-}
-
-async fn authenticate(State(app): State<App>, mut request: Request, next: Next) -> Reply<Response> {
-    let sent = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    let name = match sent.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) {
-        Some((_, token)) => app.pool.store.token_name(token.trim()).await?,
-        None => None,
-    };
-    let Some(name) = name else {
-        let error = Error::new(
-            StatusCode::UNAUTHORIZED,
-            "the token is missing or wrong; the first one is in admin.token in the server's data folder",
-        );
-        return Ok(([(header::WWW_AUTHENTICATE, "Bearer")], error).into_response());
-    };
-    request.extensions_mut().insert(Caller(name));
-    // A task of its own: a client that hangs up must not stop a handler between its write and what follows.
-    Ok(tokio::spawn(next.run(request)).await?)
 }
 
 /// Bytes from a guest, which a browser must never take for a page.

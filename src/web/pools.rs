@@ -7,7 +7,7 @@ use axum::response::Response;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::{App, Reply, TEXT, download_file};
+use super::{Admin, App, Reply, TEXT, download_file};
 use crate::pool::{LabStatus, PoolStatus, ProviderStatus};
 
 pub(super) fn routes() -> OpenApiRouter<App> {
@@ -16,6 +16,7 @@ pub(super) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(rebuild))
         .routes(routes!(build_log))
         .routes(routes!(providers))
+        .routes(routes!(drain, undrain))
         .routes(routes!(lab))
         .routes(routes!(fetch_lab))
 }
@@ -28,7 +29,7 @@ async fn list_pools(State(app): State<App>) -> Reply<Json<Vec<PoolStatus>>> {
 
 /// Build a role anew, while its present snapshot keeps serving
 #[utoipa::path(post, path = "/pools/{role}/rebuild", params(("role" = String, Path)), responses((status = ACCEPTED)))]
-async fn rebuild(State(app): State<App>, Path(role): Path<String>) -> Reply<StatusCode> {
+async fn rebuild(State(app): State<App>, _: Admin, Path(role): Path<String>) -> Reply<StatusCode> {
     app.pool.rebuild(&role).await?;
     Ok(StatusCode::ACCEPTED)
 }
@@ -41,8 +42,22 @@ async fn build_log(State(app): State<App>, Path(role): Path<String>) -> Reply<Re
 
 /// Each provider's health and capacity
 #[utoipa::path(get, path = "/providers", responses((status = OK, body = Vec<ProviderStatus>)))]
-async fn providers(State(app): State<App>) -> Json<Vec<ProviderStatus>> {
-    Json(app.pool.providers())
+async fn providers(State(app): State<App>) -> Reply<Json<Vec<ProviderStatus>>> {
+    Ok(Json(app.pool.providers().await?))
+}
+
+/// Empty a provider: its idle benches go, no new ones come, and its leases run out
+#[utoipa::path(put, path = "/providers/{provider}/drain", params(("provider" = String, Path)), responses((status = NO_CONTENT)))]
+async fn drain(State(app): State<App>, _: Admin, Path(provider): Path<String>) -> Reply<StatusCode> {
+    app.pool.drain(&provider, true).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Let a provider take benches again
+#[utoipa::path(delete, path = "/providers/{provider}/drain", params(("provider" = String, Path)), responses((status = NO_CONTENT)))]
+async fn undrain(State(app): State<App>, _: Admin, Path(provider): Path<String>) -> Reply<StatusCode> {
+    app.pool.drain(&provider, false).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// The commit that the server goes by, and its problems

@@ -1,10 +1,10 @@
 //! Runs.
 
+use axum::Json;
 use axum::body::Body;
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use axum::response::Response;
-use axum::{Extension, Json};
 use benchyard_agent::frame::{self, Kind};
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncBufReadExt;
@@ -19,7 +19,7 @@ use crate::job::{Order, RunFile, RunRequest, Summary, TestOutcome};
 use crate::moment::Moment;
 use crate::pool::{Refusal, Waiting};
 use crate::results::{Counts, Outcome};
-use crate::store::{LeaseState, Run, RunState};
+use crate::store::{LeaseState, Run, RunState, Slot, Snapshot};
 use crate::units::Span;
 
 pub(super) fn routes() -> OpenApiRouter<App> {
@@ -75,7 +75,11 @@ struct Environment {
 
 async fn view(app: &App, run: Run) -> Reply<Json<RunView>> {
     let (order, summary, lease) = (Order::of(&run)?, Summary::of(&run)?, app.pool.lease_by_id(run.lease).await?);
-    let slot = &lease.slots[run.slot];
+    let mut slot = lease.slots[run.slot].clone();
+    if let Some(snapshot) = run.snapshot.filter(|_| run.bench != slot.bench) {
+        let Snapshot { version, provider, .. } = app.pool.store.snapshot(snapshot).await?;
+        slot = Slot { bench: run.bench, phase: None, version: Some(version), provider: Some(provider), ..slot };
+    }
     Ok(Json(RunView {
         id: run.id,
         job: run.job,
@@ -84,8 +88,8 @@ async fn view(app: &App, run: Run) -> Reply<Json<RunView>> {
         command: order.command,
         link: order.link,
         lease: run.lease,
-        bench: LeasedBench::of(slot),
-        waiting: app.pool.waiting(&lease),
+        bench: LeasedBench::of(&slot),
+        waiting: app.pool.waiting(&lease).filter(|_| run.state == RunState::Queued),
         heartbeat: order.heartbeat.then_some(app.pool.settings.runs.heartbeat),
         exit_code: summary.exit_code,
         reason: summary.reason,
@@ -108,10 +112,10 @@ struct RunPath {
 #[utoipa::path(post, path = "/runs", responses((status = CREATED, body = RunView)))]
 async fn create_run(
     State(app): State<App>,
-    Extension(Caller(owner)): Extension<Caller>,
+    caller: Caller,
     Json(request): Json<RunRequest>,
 ) -> Reply<(StatusCode, Json<RunView>)> {
-    Ok((StatusCode::CREATED, view(&app, app.runs.submit(request, owner).await?).await?))
+    Ok((StatusCode::CREATED, view(&app, app.runs.submit(&caller, request).await?).await?))
 }
 
 #[derive(Debug, Serialize, Deserialize, IntoParams)]
@@ -145,22 +149,23 @@ async fn show_run(State(app): State<App>, Path(at): Path<RunPath>) -> Reply<Json
 
 /// The tar archive that a run with `upload` waits for
 #[utoipa::path(put, path = "/runs/{run}/upload", params(RunPath), request_body(content_type = "application/x-tar"), responses((status = NO_CONTENT)))]
-async fn upload(State(app): State<App>, Path(at): Path<RunPath>, archive: Body) -> Reply<StatusCode> {
-    app.runs.upload(at.run, reader(archive)).await?;
+async fn upload(State(app): State<App>, caller: Caller, Path(at): Path<RunPath>, archive: Body) -> Reply<StatusCode> {
+    app.runs.upload(app.runs.own(&caller, at.run).await?, reader(archive)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// Say that the run's client is alive
 #[utoipa::path(post, path = "/runs/{run}/heartbeat", params(RunPath), responses((status = OK, body = RunView)))]
-async fn heartbeat(State(app): State<App>, Path(at): Path<RunPath>) -> Reply<Json<RunView>> {
-    app.runs.heartbeat(at.run);
-    view(&app, app.runs.get(at.run).await?).await
+async fn heartbeat(State(app): State<App>, caller: Caller, Path(at): Path<RunPath>) -> Reply<Json<RunView>> {
+    let run = app.runs.own(&caller, at.run).await?;
+    app.runs.heartbeat(run.id);
+    view(&app, run).await
 }
 
 /// Cancel a run; one that is over keeps its verdict
 #[utoipa::path(post, path = "/runs/{run}/cancel", params(RunPath), responses((status = OK, body = RunView)))]
-async fn cancel(State(app): State<App>, Path(at): Path<RunPath>) -> Reply<Json<RunView>> {
-    view(&app, app.runs.cancel(at.run).await?).await
+async fn cancel(State(app): State<App>, caller: Caller, Path(at): Path<RunPath>) -> Reply<Json<RunView>> {
+    view(&app, app.runs.cancel(app.runs.own(&caller, at.run).await?.id).await?).await
 }
 
 #[derive(Debug, Default, Serialize, Deserialize, IntoParams)]
@@ -216,7 +221,7 @@ async fn tests(
 #[utoipa::path(get, path = "/runs/{run}/environment", params(RunPath), responses((status = OK, body = Environment)))]
 async fn environment(State(app): State<App>, Path(at): Path<RunPath>) -> Reply<Json<Environment>> {
     let run = app.runs.get(at.run).await?;
-    let snapshot = app.pool.lease_by_id(run.lease).await?.slots[run.slot].snapshot;
+    let snapshot = run.snapshot.or(app.pool.lease_by_id(run.lease).await?.slots[run.slot].snapshot);
     let snapshot = app
         .pool
         .store

@@ -13,11 +13,13 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
+use super::access::FIRST_TOKEN;
 use super::{App, router};
 use crate::job::Runs;
+use crate::moment::Moment;
 use crate::pool::Pool;
 use crate::settings::Settings;
-use crate::store::Store;
+use crate::store::{Priority, Store, Token};
 
 /// How long open requests may take to finish at shutdown. Clients attach again afterwards.
 const DRAIN: Duration = Duration::from_secs(2);
@@ -56,12 +58,14 @@ impl Data {
 async fn ensure_admin_token(store: &Store, data: &Path) -> Result<()> {
     let path = data.join("admin.token");
     if let Ok(token) = fs::read_to_string(&path)
-        && store.token_name(token.trim()).await?.is_some()
+        && store.token(token.trim()).await?.is_some()
     {
         return Ok(());
     }
-    let token = format!("by_{}", hex::encode(crate::ids::random::<24>()));
-    store.replace_token("admin", &token).await?;
+    let name = FIRST_TOKEN.to_owned();
+    store.revoke_token(&name).await?;
+    let token = Token { user: name.clone(), name, admin: true, priority: Priority::Normal, created_at: Moment::now() };
+    let token = store.add_token(&token).await?.context("another server has just written the admin token")?;
     // A temporary file has mode 0600.
     let mut file = tempfile::NamedTempFile::new_in(data)?;
     writeln!(file, "{token}")?;

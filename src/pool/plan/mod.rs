@@ -1,16 +1,19 @@
 //! What to do next, as a pure function of what is wanted and what there is. Work in flight counts
 //! as done, so planning again changes nothing.
 //!
-//! Capacity goes to rollouts first, then to those who wait, in their order, then to warm pools.
+//! Capacity goes to rollouts first, then to those who wait, in their turns, then to warm pools.
 
 mod ledger;
+mod place;
 mod queue;
 mod rollout;
+mod room;
 mod supply;
 #[cfg(test)]
 mod tests;
+mod turns;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -18,9 +21,10 @@ use serde::{Deserialize, Serialize};
 use crate::ids::{BenchId, LeaseId, SnapshotId};
 use crate::lab::PoolSize;
 use crate::moment::Moment;
-use crate::provider::Resources;
-use crate::store::{Bench, BenchState, Lease, Snapshot, SnapshotState};
+use crate::provider::{Ranks, Resources};
+use crate::store::{Bench, BenchState, Lease, Quotas, Snapshot, SnapshotState};
 use ledger::Ledger;
+pub use turns::Fronts;
 
 /// After this many failed clones in a row, those who wait are told, and the snapshot is rebuilt.
 pub const CLONE_ATTEMPTS: u32 = 3;
@@ -31,8 +35,13 @@ pub struct World<'a> {
     pub sites: &'a BTreeMap<String, Result<Offer, String>>,
     pub snapshots: &'a [Snapshot],
     pub benches: &'a [Bench],
-    /// Oldest first.
-    pub waiting: &'a [Lease],
+    /// The starting benches for which their provider turns out to have no room.
+    pub cramped: &'a HashSet<BenchId>,
+    /// Waiting and active ones, oldest first.
+    pub leases: &'a [Lease],
+    pub quotas: &'a Quotas,
+    /// From the last plan.
+    pub fronts: &'a Fronts,
 }
 
 /// What the lab asks for a role.
@@ -49,10 +58,10 @@ pub struct Build {
     pub version: String,
     pub size: Resources,
     pub pool: PoolSize,
-    /// The providers that may run it, in order of preference, or why there are none.
-    pub sites: Result<Vec<String>, String>,
+    /// The providers that may run it, or why there are none.
+    pub sites: Result<Ranks, String>,
     pub rebuild_every: Option<Duration>,
-    /// A role on another image is built when asked for, and not kept up to date.
+    /// A role on another image or commit is built when asked for, and not kept up to date.
     pub one_off: bool,
 }
 
@@ -60,7 +69,11 @@ pub struct Build {
 #[derive(Clone, Debug)]
 pub struct Offer {
     pub capacity: Resources,
+    /// What to raise for more.
+    pub limited_by: String,
     pub fingerprint: String,
+    /// It takes no new benches.
+    pub draining: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -75,14 +88,19 @@ pub enum Action {
     Create(SnapshotId),
     /// Gives up a bench, if it is still in this state.
     Discard(BenchId, BenchState),
-    Grant(LeaseId),
+    /// Fills a lease's open slots from this provider.
+    Grant(LeaseId, String),
+    /// A stopped bench has its room.
+    PowerOn(BenchId),
     Refuse(LeaseId, String),
+    /// Its time is up; the plan has the reason why it waited.
+    GiveUp(LeaseId),
 }
 
 /// Why a lease waits.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Waiting {
-    /// Among those who wait for the same role; the first is 1.
+    /// Among those who wait for the same role; the first is 1. It is 0 once the bench is there.
     pub position: usize,
     pub reason: String,
 }
@@ -99,6 +117,7 @@ pub struct Reasons {
 pub struct Plan {
     pub actions: Vec<Action>,
     pub reasons: Reasons,
+    pub fronts: Fronts,
 }
 
 /// A role's part of the world, updated as the plan grows.
@@ -106,10 +125,12 @@ pub struct Plan {
 struct Stock<'a> {
     /// Not retired; oldest first.
     snapshots: Vec<&'a Snapshot>,
-    /// Warm, or on the way there, and not yet promised to anybody. Warm ones first.
+    /// Warm, or on the way there, and not yet promised to anybody. The best first.
     spare: Vec<(&'a Bench, &'a Snapshot)>,
     /// All that count against `max`.
     count: u32,
+    /// Those of them that are being destroyed, and whose place nobody is promised.
+    leaving: u32,
     leased: u32,
     /// Slots of those who wait that this plan has looked at.
     promised: u32,
@@ -118,6 +139,10 @@ struct Stock<'a> {
     building: Vec<&'a str>,
     /// Snapshots from which a bench is being made.
     cloning: Vec<SnapshotId>,
+    /// Whether anybody waits for it.
+    asked_for: bool,
+    /// The cramped benches that somebody is promised, with their sites.
+    cramped: Vec<(&'a str, BenchId)>,
     queue: usize,
 }
 
@@ -138,11 +163,12 @@ pub fn plan(world: &World) -> Plan {
     let mut planner = Planner::new(world);
     planner.roll_out();
     planner.serve_queue();
+    planner.relieve_cramped();
     planner.fill_pools();
     planner.plan
 }
 
-fn size_of(snapshot: &Snapshot) -> Resources {
+pub fn size_of(snapshot: &Snapshot) -> Resources {
     Resources { cpus: snapshot.cpus.into(), memory: snapshot.memory as i64 }
 }
 
@@ -157,6 +183,9 @@ impl<'a> Planner<'a> {
         for snapshot in world.snapshots.iter().filter(|snapshot| snapshot.state != SnapshotState::Retired) {
             planner.stock(&snapshot.role).snapshots.push(snapshot);
         }
+        for slot in world.leases.iter().flat_map(|lease| &lease.slots).filter(|slot| slot.bench.is_none()) {
+            planner.stock(&slot.role).asked_for = true;
+        }
         planner.retire_unwanted();
         let snapshots: HashMap<_, _> = world.snapshots.iter().map(|snapshot| (snapshot.id, snapshot)).collect();
         for bench in world.benches {
@@ -164,8 +193,11 @@ impl<'a> Planner<'a> {
                 planner.count(bench, snapshot);
             }
         }
-        for stock in planner.stocks.values_mut() {
-            stock.spare.sort_by_key(|(bench, _)| bench.state != BenchState::Warm);
+        for (role, stock) in &mut planner.stocks {
+            let current = world.roles.get(*role).and_then(|want| Some(&want.build.as_ref()?.version));
+            stock.spare.sort_by_key(|(bench, snapshot)| {
+                (bench.state != BenchState::Warm, world.cramped.contains(&bench.id), Some(&snapshot.version) != current)
+            });
         }
         planner
     }
@@ -176,7 +208,7 @@ impl<'a> Planner<'a> {
             return;
         }
         // A provider's settings may have changed since, and with them the bench's fence.
-        let fits = self.fits_its_site(snapshot);
+        let fits = self.fits_its_site(snapshot) && !self.is_draining(&snapshot.provider);
         let stock = self.stocks.entry(&snapshot.role).or_default();
         let wanted = fits
             && snapshot.state != SnapshotState::Failed
@@ -185,7 +217,7 @@ impl<'a> Planner<'a> {
         let mut leaving = bench.state == BenchState::Destroying;
         match bench.state {
             BenchState::Leased => stock.leased += 1,
-            BenchState::Destroying => {}
+            BenchState::Destroying => stock.leaving += 1,
             _ if !wanted => {
                 leaving = true;
                 self.plan.actions.push(Action::Discard(bench.id, bench.state));
@@ -196,12 +228,33 @@ impl<'a> Planner<'a> {
         if bench.state == BenchState::Starting {
             stock.cloning.push(snapshot.id);
         }
-        if let Some(ledger) = self.ledgers.get_mut(snapshot.provider.as_str()) {
+
+        if let Some(ledger) = self.ledgers.get_mut(snapshot.provider.as_str()).filter(|_| bench.takes_room()) {
             ledger.occupy(size_of(snapshot), leaving);
-            if !leaving && matches!(snapshot.state, SnapshotState::Building | SnapshotState::Trial) {
+            if leaving {
+                return;
+            }
+            if matches!(snapshot.state, SnapshotState::Building | SnapshotState::Trial) {
                 ledger.count_build(size_of(snapshot));
             }
+            ledger.cramped |= self.world.cramped.contains(&bench.id);
+            ledger.count_idle(bench, size_of(snapshot), 1);
         }
+    }
+
+    fn is_draining(&self, site: &str) -> bool {
+        matches!(self.world.sites.get(site), Some(Ok(Offer { draining: true, .. })))
+    }
+
+    /// Takes a spare bench out of its stock.
+    fn take(&mut self, bench: &Bench, snapshot: &'a Snapshot) {
+        self.stock(&snapshot.role).spare.retain(|(spare, _)| spare.id != bench.id);
+        self.ledgers.entry(&snapshot.provider).and_modify(|ledger| ledger.count_idle(bench, size_of(snapshot), -1));
+    }
+
+    fn discard(&mut self, bench: &Bench, snapshot: &'a Snapshot) {
+        self.take(bench, snapshot);
+        self.plan.actions.push(Action::Discard(bench.id, bench.state));
     }
 
     fn stock(&mut self, role: &'a str) -> &mut Stock<'a> {
@@ -222,13 +275,15 @@ impl<'a> Planner<'a> {
         let mut short = Vec::new();
         for (role, want) in self.world.roles {
             let Some(build) = &want.build else { continue };
-            let spare = &self.stock(role).spare;
+            let (cramped, spare) = (self.world.cramped, &self.stock(role).spare);
             short.push((role, build, (build.pool.warm as usize).saturating_sub(spare.len())));
-            // A bench on trial comes on top, and only those that are warm are given up.
-            let warm = spare.iter().filter(|(bench, _)| bench.state == BenchState::Warm);
-            let surplus: Vec<_> =
-                warm.skip(build.pool.warm as usize).map(|(bench, _)| Action::Discard(bench.id, bench.state)).collect();
-            self.plan.actions.extend(surplus);
+            // A bench on trial comes on top, and one that is on its way is left to arrive.
+            let idle = spare.iter().filter(|(bench, snapshot)| {
+                bench.state == BenchState::Warm || cramped.contains(&bench.id) && snapshot.state != SnapshotState::Trial
+            });
+            for (bench, snapshot) in idle.skip(build.pool.warm as usize).copied().collect::<Vec<_>>() {
+                self.discard(bench, snapshot);
+            }
         }
         // A bench each in turn, the emptiest pool first, so that none takes all the room.
         short.sort_by_key(|(_, build, missing)| build.pool.warm as usize - missing);
@@ -236,7 +291,7 @@ impl<'a> Planner<'a> {
             short.retain_mut(|(role, build, missing)| {
                 let Some(left) = missing.checked_sub(1) else { return false };
                 *missing = left;
-                match self.supply(role, build, supply::Need::Warm) {
+                match self.refill(role, build) {
                     supply::Supply::Coming => return true,
                     supply::Supply::Building => {}
                     supply::Supply::Waits(why) | supply::Supply::Fails(why) => {

@@ -1,93 +1,200 @@
-//! Serves those who wait, oldest first. Each is promised what it can get before the next is
+//! Serves those who wait, in their turns. Each is promised what it can get before the next is
 //! looked at, so a lease of several benches neither starves nor deadlocks with another.
 
+use std::collections::HashMap;
+
+use super::room::{Claim, Room};
 use super::supply::{Need, Supply};
-use super::{Action, Planner, Waiting};
+use super::{Action, Planner, Waiting, size_of};
 use crate::ids::BenchId;
 use crate::provider::Resources;
-use crate::store::{BenchState, Lease};
+use crate::store::{BenchState, Holder, Lease, LeaseState, Phase, Slot};
 
-/// Why a slot is not filled yet, and the bench whose progress says more.
-type Delay = (String, Option<BenchId>);
+enum Promise<'a> {
+    /// Every slot has a warm bench on this provider.
+    Whole(&'a str),
+    /// Why not, and the bench whose progress says more.
+    Delayed(String, Option<BenchId>),
+}
+
+/// Benches held, or asked for earlier in the queue.
+type Usage = HashMap<Holder, u32>;
+
+fn open_slots(lease: &Lease) -> impl Iterator<Item = &Slot> {
+    lease.slots.iter().filter(|slot| slot.bench.is_none())
+}
+
+fn charge(usage: &mut Usage, lease: &Lease) {
+    for holder in Holder::both(&lease.owner, &lease.token) {
+        *usage.entry(holder).or_default() += lease.slots.len() as u32;
+    }
+}
 
 impl<'a> Planner<'a> {
     pub(super) fn serve_queue(&mut self) {
-        for lease in self.world.waiting {
-            let action = match self.impossible(lease).map_or_else(|| self.promise(lease), Err) {
-                Err(why) => Action::Refuse(lease.id, why),
-                Ok(None) => Action::Grant(lease.id),
-                Ok(Some((reason, _))) if lease.deadline <= self.world.now => {
-                    Action::Refuse(lease.id, format!("gave up waiting: {reason}"))
-                }
-                Ok(Some((reason, bench))) => {
-                    let position =
-                        1 + lease.slots.iter().map(|slot| self.stock(&slot.role).queue).max().unwrap_or_default();
-                    lease.slots.iter().for_each(|slot| self.stock(&slot.role).queue = position);
-                    self.plan.reasons.leases.insert(lease.id, (Waiting { position, reason }, bench));
-                    continue;
-                }
+        let mut usage = Usage::new();
+        for lease in self.world.leases.iter().filter(|lease| lease.state == LeaseState::Active) {
+            if !self.world.quotas.0.is_empty() {
+                charge(&mut usage, lease);
+            }
+            self.resume(lease);
+        }
+        let (turns, fronts) = self.turns(|lease| self.over_quota(lease, &usage).is_some() || self.is_stalled(lease));
+        self.plan.fronts = fronts;
+        for lease in turns {
+            let promise = match (self.impossible(lease), self.over_quota(lease, &usage)) {
+                (Some(why), _) => Err(why),
+                (None, Some(why)) => Ok(Promise::Delayed(why, None)),
+                (None, None) => self.promise(lease, Claim::Lease),
             };
-            self.plan.actions.push(action);
-        }
-    }
-
-    /// Why a lease of several benches could never be whole.
-    fn impossible(&self, lease: &Lease) -> Option<String> {
-        let builds = lease
-            .slots
-            .iter()
-            .map(|slot| self.world.roles.get(&slot.role)?.build.as_ref())
-            .collect::<Option<Vec<_>>>()
-            .filter(|builds| builds.len() > 1)?;
-        for (slot, build) in lease.slots.iter().zip(&builds) {
-            let asked = lease.slots.iter().filter(|other| other.role == slot.role).count();
-            if let Some(max) = build.pool.max.filter(|&max| asked > max as usize) {
-                return Some(format!("the lease asks for {asked} benches of role {}, whose `max` is {max}", slot.role));
+            if promise.is_ok() {
+                charge(&mut usage, lease);
+            }
+            match promise {
+                Err(why) => self.plan.actions.push(Action::Refuse(lease.id, why)),
+                Ok(Promise::Whole(site)) => self.plan.actions.push(Action::Grant(lease.id, site.into())),
+                Ok(Promise::Delayed(reason, bench)) => {
+                    if lease.deadline <= self.world.now {
+                        self.plan.actions.push(Action::GiveUp(lease.id));
+                    }
+                    self.delay(lease, reason, bench);
+                }
             }
         }
-        let sum = |sizes: Vec<Resources>| sizes.into_iter().fold(Resources::default(), |sum, size| sum.plus(size, 1));
-        let sites = self.world.sites.iter().filter(|(site, _)| {
-            builds.iter().any(|build| build.sites.as_ref().is_ok_and(|sites| sites.contains(site)))
-        });
-        let has = sum(sites.map(|(_, offer)| Some(offer.as_ref().ok()?.capacity)).collect::<Option<_>>()?);
-        let needs = sum(builds.iter().map(|build| build.size).collect());
-        (has.cpus > 0 && !has.holds(needs)).then(|| {
-            format!("the lease needs {} at once, but its providers have {}; raise their `capacity`", needs, has)
-        })
     }
 
-    /// `None` if every slot has a warm bench.
-    fn promise(&mut self, lease: &'a Lease) -> Result<Option<Delay>, String> {
-        let need = if lease.require_current { Need::CurrentLease } else { Need::Lease };
-        // What is there is set aside first, so that one slot doesn't evict another's bench.
-        let mut delays = Vec::new();
-        let mut open = Vec::new();
-        for slot in &lease.slots {
-            let role = slot.role.as_str();
+    fn delay(&mut self, lease: &'a Lease, reason: String, bench: Option<BenchId>) {
+        let position = 1 + open_slots(lease).map(|slot| self.stock(&slot.role).queue).max().unwrap_or_default();
+        open_slots(lease).for_each(|slot| self.stock(&slot.role).queue = position);
+        self.plan.reasons.leases.insert(lease.id, (Waiting { position, reason }, bench));
+    }
+
+    /// An active lease's resets and power-ons. They have had their turn, and wait as long as it lasts.
+    fn resume(&mut self, lease: &'a Lease) {
+        for slot in lease.slots.iter().filter(|slot| slot.phase == Some(Phase::Waiting)) {
+            let snapshot = self.world.snapshots.iter().find(|snapshot| Some(snapshot.id) == slot.snapshot);
+            let Some((bench, snapshot)) = slot.bench.zip(snapshot) else { continue };
+            match self.make_room(&snapshot.provider, size_of(snapshot), Claim::Resume) {
+                Room::Now => self.plan.actions.push(Action::PowerOn(bench)),
+                Room::Soon => self.delay(lease, format!("idle benches are making room for {}", slot.name), None),
+                Room::None => self.delay(lease, self.shortage(&snapshot.provider, size_of(snapshot)), None),
+            }
+        }
+        if open_slots(lease).next().is_some() {
+            match self.promise(lease, Claim::Resume).unwrap_or_else(|why| Promise::Delayed(why, None)) {
+                Promise::Whole(site) => self.plan.actions.push(Action::Grant(lease.id, site.into())),
+                Promise::Delayed(reason, bench) => self.delay(lease, reason, bench),
+            }
+        }
+    }
+
+    fn needs(&self, lease: &'a Lease, claim: Claim) -> Result<Vec<Need<'a>>, String> {
+        let need = |slot: &'a Slot| {
+            let (role, current) = (slot.role.as_str(), lease.require_current);
             let want = self.world.roles.get(role).ok_or_else(|| format!("role {role} is no longer in the lab"))?;
-            let build = want.build.as_ref().filter(|_| need == Need::Lease || want.problems.is_none());
-            let build = build.ok_or_else(|| want.problems.clone().unwrap_or_default())?;
-            let stock = self.stock(role);
-            stock.promised += 1;
-            if build.pool.max.is_some_and(|max| stock.leased + stock.promised > max) {
-                delays.push((stock.at_max(role, build), None));
-                continue;
-            }
-            let spare = &mut stock.spare;
-            match spare.iter().position(|(_, snapshot)| need.accepts(snapshot, build)).map(|at| spare.remove(at)) {
-                Some((bench, _)) if bench.state == BenchState::Warm => {}
-                Some((bench, _)) => delays.push((format!("a bench of role {role} is starting"), Some(bench.id))),
-                None => open.push((role, build)),
+            let build = want.build.as_ref().filter(|_| !current || want.problems.is_none());
+            Ok(Need { role, build: build.ok_or_else(|| want.problems.clone().unwrap_or_default())?, claim, current })
+        };
+        open_slots(lease).map(need).collect()
+    }
+
+    fn quotas(&self, lease: &Lease) -> impl Iterator<Item = (Holder, u32)> {
+        let holders = Holder::both(&lease.owner, &lease.token).into_iter();
+        holders.filter_map(|holder| self.world.quotas.of(&holder).map(|quota| (holder, quota)))
+    }
+
+    fn over_quota(&self, lease: &Lease, usage: &Usage) -> Option<String> {
+        let used = |holder: &Holder| usage.get(holder).copied().unwrap_or_default() + lease.slots.len() as u32;
+        let (holder, quota) = self.quotas(lease).find(|(holder, quota)| used(holder) > *quota)?;
+        Some(format!("{} may have {quota} at a time, and has or waits for the others; release one", holder.in_words()))
+    }
+
+    /// Whether it could not use free capacity now.
+    fn is_stalled(&self, lease: &Lease) -> bool {
+        let Ok(needs) = self.needs(lease, Claim::Lease) else { return true };
+        let at_max = |need: &Need| {
+            let asked = needs.iter().filter(|other| other.role == need.role).count() as u32;
+            need.build.pool.max.is_some_and(|max| self.stocks[need.role].leased + asked > max)
+        };
+        needs.iter().any(at_max)
+            || self.sites_for(&needs).all(|site| !self.ledgers.contains_key(site) || self.is_draining(site))
+    }
+
+    /// Why a lease could never be whole.
+    fn impossible(&self, lease: &'a Lease) -> Option<String> {
+        let count = lease.slots.len();
+        if let Some((holder, quota)) = self.quotas(lease).find(|(_, quota)| count > *quota as usize) {
+            return Some(format!(
+                "the lease asks for {count}, but the quota of {} is {quota}; ask an admin",
+                holder.in_words()
+            ));
+        }
+        let needs = self.needs(lease, Claim::Lease).ok().filter(|_| count > 1)?;
+        for Need { role, build, .. } in &needs {
+            let asked = needs.iter().filter(|other| other.role == *role).count();
+            if let Some(max) = build.pool.max.filter(|&max| asked > max as usize) {
+                return Some(format!("the lease asks for {asked} benches of role {role}, whose `max` is {max}"));
             }
         }
-        for (role, build) in open {
-            delays.push(match self.supply(role, build, need) {
-                Supply::Coming => (format!("a bench of role {role} is starting"), None),
-                Supply::Building => (format!("role {role} is being built"), self.stock(role).builder),
+        let size = needs.iter().fold(Resources::default(), |sum, need| sum.plus(need.build.size, 1));
+        let mut too_small = Vec::new();
+        for site in self.sites_for(&needs) {
+            let offer = self.world.sites[site].as_ref().ok().filter(|offer| !offer.capacity.holds(size))?;
+            too_small.push(format!("{site} has {} (raise {})", offer.capacity, offer.limited_by));
+        }
+        (!too_small.is_empty())
+            .then(|| format!("the lease needs {size} on one provider, but {}", too_small.join(", and ")))
+    }
+
+    fn promise(&mut self, lease: &'a Lease, claim: Claim) -> Result<Promise<'a>, String> {
+        let (needs, mut at_max) = (self.needs(lease, claim)?, None);
+        for need in &needs {
+            let stock = self.stock(need.role);
+            stock.promised += 1;
+            if need.build.pool.max.is_some_and(|max| stock.leased + stock.promised > max) {
+                at_max = Some(stock.at_max(need.role, need.build));
+            }
+        }
+        let rest = lease.slots.iter().find(|slot| slot.phase.is_some()).and_then(|slot| slot.provider.as_deref());
+        let site = self.place(&needs, rest)?;
+        if let Some(why) = at_max {
+            return Ok(Promise::Delayed(why, None));
+        }
+        // An earlier lease may need every idle bench there, so only one that is whole takes any.
+        let yields = self.ledgers.get(site).is_some_and(|ledger| ledger.needs_relief);
+
+        // What is there is set aside first, so that one slot doesn't evict another's bench.
+        let (mut delays, mut open, mut warm) = (Vec::new(), Vec::new(), Vec::new());
+        let starting = |need: Need| format!("a bench of role {} is starting", need.role);
+        for &need in &needs {
+            let Some((bench, snapshot)) = self.spare_for(need, site).next() else {
+                open.push(need);
+                continue;
+            };
+            self.take(bench, snapshot);
+            if self.world.cramped.contains(&bench.id) {
+                self.ledgers.entry(site).and_modify(|ledger| ledger.needs_relief = true);
+                self.stock(need.role).cramped.push((site, bench.id));
+            }
+            match bench.state {
+                BenchState::Warm => warm.push((bench, snapshot)),
+                _ => delays.push((starting(need), Some(bench.id))),
+            }
+        }
+        for need in open {
+            // One of a role is enough to find out when there is room again.
+            let cramped = self.stock(need.role).cramped.iter().find(|(there, _)| *there == site).copied();
+            delays.push(match cramped.map_or_else(|| self.supply(need, site), |_| Supply::Coming) {
+                Supply::Coming => (starting(need), cramped.map(|(_, bench)| bench)),
+                Supply::Building => (format!("role {} is being built", need.role), self.stock(need.role).builder),
                 Supply::Waits(why) => (why, None),
                 Supply::Fails(why) => return Err(why),
             });
         }
-        Ok(delays.pop())
+        let Some((reason, bench)) = delays.pop() else { return Ok(Promise::Whole(site)) };
+        for (bench, snapshot) in warm.into_iter().filter(|_| yields) {
+            self.stock(&snapshot.role).spare.insert(0, (bench, snapshot));
+        }
+        Ok(Promise::Delayed(reason, bench))
     }
 }

@@ -1,9 +1,9 @@
 //! Moves each role towards the lab's version, while the old one keeps serving.
 
-use super::supply::{Claim, Room};
+use super::room::{Claim, Room};
 use super::{Action, Build, Planner, size_of};
-use crate::store::Snapshot;
 use crate::store::SnapshotState::{Building, Failed, Retired, Serving, Trial};
+use crate::store::{Bench, Snapshot};
 
 impl<'a> Planner<'a> {
     /// Whether benches can still be cloned from it.
@@ -24,14 +24,22 @@ impl<'a> Planner<'a> {
             return false;
         };
         let Some(build) = &want.build else { return snapshot.state == Serving };
-        let sites = build.sites.as_deref().unwrap_or_default();
+        let sites: Vec<_> = build.sites.iter().flat_map(|ranks| ranks.keys().cloned()).collect();
         let serving_at = |site: &String| self.snapshot(&snapshot.role, site, &[Serving]);
         let current = snapshot.version == build.version && self.fits_its_site(snapshot);
         match snapshot.state {
             Serving if build.one_off => current,
             // A role that moves keeps serving where it was until it has passed where it should be.
             Serving => sites.contains(&snapshot.provider) || sites.iter().all(|site| serving_at(site).is_none()),
-            Building | Trial => current && sites.contains(&snapshot.provider),
+            Building | Trial => {
+                // A first build that finds no room would stand there for ever.
+                let cramped = |bench: &Bench| bench.snapshot == snapshot.id && self.world.cramped.contains(&bench.id);
+                let in_vain = build.pool.warm == 0
+                    && !self.stocks[snapshot.role.as_str()].asked_for
+                    && sites.iter().all(|site| serving_at(site).is_none())
+                    && self.world.benches.iter().any(cramped);
+                current && sites.contains(&snapshot.provider) && !self.is_draining(&snapshot.provider) && !in_vain
+            }
             Failed => {
                 current
                     && sites.contains(&snapshot.provider)
@@ -70,11 +78,12 @@ impl<'a> Planner<'a> {
             let serving: Vec<_> =
                 self.stock(role).snapshots.iter().copied().filter(|snapshot| snapshot.state == Serving).collect();
             for old in serving {
-                let site = match sites.iter().find(|site| **site == old.provider) {
-                    Some(site) if self.is_due(old, build) => site,
-                    Some(_) => continue,
-                    None => &sites[0],
+                let takes_builds = |site: &&String| self.ledgers.contains_key(site.as_str()) && !self.is_draining(site);
+                let site = match sites.get_key_value(&old.provider) {
+                    Some((site, _)) => Some(site).filter(|site| takes_builds(site) && self.is_due(old, build)),
+                    None => sites.keys().filter(takes_builds).min_by_key(|site| sites[*site]),
                 };
+                let Some(site) = site else { continue };
                 let failed = self.snapshot(role, site, &[Failed]);
                 let backs_off = failed.is_some_and(|failed| failed.retry_at > self.world.now);
                 let claim = if failed.is_some_and(|failed| !failed.stale) { Claim::Retry } else { Claim::Rollout };

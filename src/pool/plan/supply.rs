@@ -1,39 +1,27 @@
-//! Finds one more bench for a role: where to clone it, what to build first, or why not.
+//! Finds one more bench for a role on a provider: what to clone, what to build first, or why not.
 
+use super::room::{Claim, Room};
 use super::{Action, Build, CLONE_ATTEMPTS, Planner, size_of};
 use crate::provider::Resources;
+use crate::store::Snapshot;
 use crate::store::SnapshotState::{Failed, Serving};
-use crate::store::{BenchState, Snapshot};
 use crate::units::Span;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Need {
-    /// For a pool; it takes only what is free.
-    Warm,
-    /// For somebody who waits; idle benches give way.
-    Lease,
-    CurrentLease,
+/// One bench that is wanted.
+#[derive(Clone, Copy)]
+pub struct Need<'a> {
+    pub role: &'a str,
+    pub build: &'a Build,
+    pub claim: Claim,
+    /// No version that is behind the lab will do.
+    pub current: bool,
 }
 
-impl Need {
+impl Need<'_> {
     /// Whether a bench of this snapshot will do.
-    pub fn accepts(self, snapshot: &Snapshot, build: &Build) -> bool {
-        self != Need::CurrentLease || snapshot.version == build.version
+    pub fn accepts(self, snapshot: &Snapshot) -> bool {
+        !self.current || snapshot.version == self.build.version
     }
-}
-
-/// How much may give way for a bench.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Claim {
-    /// Nothing.
-    Free,
-    /// A build that has failed before: idle benches, but no pool's last.
-    Retry,
-    /// Idle benches that nobody waits for.
-    Rollout,
-    /// Any idle bench. If that won't do, the provider is held for it, so that a large bench isn't
-    /// starved; only a lease may do that, because its wait has an end.
-    Lease,
 }
 
 pub enum Supply {
@@ -44,18 +32,20 @@ pub enum Supply {
     Fails(String),
 }
 
-#[derive(PartialEq, Eq)]
-pub enum Room {
-    Now,
-    Soon,
-    None,
-}
-
 /// Where a bench can come from on one provider.
 #[derive(Clone, Copy)]
-enum Source<'a> {
+pub enum Source<'a> {
     Clone(&'a Snapshot),
-    Build(&'a str),
+    Build,
+}
+
+impl Source<'_> {
+    pub fn size(self, need: Need) -> Resources {
+        match self {
+            Source::Clone(snapshot) => size_of(snapshot),
+            Source::Build => need.build.size,
+        }
+    }
 }
 
 impl<'a> Planner<'a> {
@@ -64,52 +54,13 @@ impl<'a> Planner<'a> {
         self.plan.actions.push(Action::Create(snapshot.id));
     }
 
-    /// Takes room on a provider. Idle benches give way as the claim allows, those of the fullest
-    /// pools first.
-    pub(super) fn make_room(&mut self, site: &str, size: Resources, claim: Claim) -> Room {
-        let Some(ledger) = self.ledgers.get_mut(site).filter(|ledger| !ledger.held && ledger.capacity.holds(size))
-        else {
-            return Room::None;
-        };
-        if ledger.has_room(size) {
-            ledger.occupy(size, false);
-            return Room::Now;
-        }
-        let mut idle = Vec::new();
-        for (role, stock) in self.stocks.iter().filter(|_| claim != Claim::Free) {
-            let asked_for = || self.world.waiting.iter().flat_map(|lease| &lease.slots).any(|slot| slot.role == *role);
-            if claim == Claim::Lease || !asked_for() {
-                let warm = stock
-                    .spare
-                    .iter()
-                    .filter(|(bench, snapshot)| bench.state == BenchState::Warm && snapshot.provider == site);
-                idle.extend(warm.copied().enumerate().skip(usize::from(claim == Claim::Retry)));
-            }
-        }
-        idle.sort_by_key(|(rank, (bench, _))| (*rank, bench.id));
-        let (mut soon, mut evicted) = (ledger.soon, Vec::new());
-        while !soon.holds(size) {
-            let Some((_, (bench, snapshot))) = idle.pop() else {
-                ledger.held = claim == Claim::Lease;
-                return Room::None;
-            };
-            soon = soon.plus(size_of(snapshot), 1);
-            evicted.push((bench, snapshot));
-        }
-        ledger.soon = soon;
-        ledger.occupy(size, false);
-        for (bench, snapshot) in evicted {
-            self.stock(&snapshot.role).spare.retain(|(spare, _)| spare.id != bench.id);
-            self.plan.actions.push(Action::Discard(bench.id, bench.state));
-        }
-        Room::Soon
-    }
-
     /// What one provider could do for the role.
-    fn source(&self, role: &str, build: &Build, site: &'a str, need: Need) -> Result<Source<'a>, Supply> {
+    pub(super) fn source(&self, need: Need, site: &str) -> Result<Source<'a>, Supply> {
+        let Need { role, build, .. } = need;
         let offer = match &self.world.sites[site] {
+            Ok(offer) if offer.draining => return Err(Supply::Waits(format!("provider {site} is draining"))),
             Ok(offer) => offer,
-            Err(why) => return Err(Supply::Waits(format!("provider {site} is not ready: {why}"))),
+            Err(_) => return Err(Supply::Waits(self.shortage(site, build.size))),
         };
         let told = |failed: &Snapshot, what: &str| {
             let pause = std::time::Duration::from_secs(failed.retry_at.since(self.world.now).as_secs() + 1);
@@ -120,7 +71,7 @@ impl<'a> Planner<'a> {
             )
         };
         let usable = |serving: &&Snapshot| {
-            self.fits_its_site(serving) && offer.capacity.holds(size_of(serving)) && need.accepts(serving, build)
+            self.fits_its_site(serving) && offer.capacity.holds(size_of(serving)) && need.accepts(serving)
         };
         if let Some(serving) = self.snapshot(role, site, &[Serving]).filter(usable) {
             // After a failure, one bench at a time, so that a broken role can't flood its host.
@@ -141,12 +92,13 @@ impl<'a> Planner<'a> {
         if !offer.capacity.holds(build.size) {
             let (needs, has) = (build.size, offer.capacity);
             return Err(Supply::Fails(format!(
-                "role {role} needs {needs}, but provider {site} has {has}; lower the role's `size` or raise the provider's `capacity`"
+                "role {role} needs {needs}, but provider {site} has {has}; lower the role's `size` or raise {}",
+                offer.limited_by
             )));
         }
         match self.snapshot(role, site, &[Failed]) {
             Some(failed) if failed.retry_at > self.world.now => Err(Supply::Fails(told(failed, "building"))),
-            _ => Ok(Source::Build(site)),
+            _ => Ok(Source::Build),
         }
     }
 
@@ -154,46 +106,38 @@ impl<'a> Planner<'a> {
         self.snapshot(role, site, &[Failed]).is_none()
     }
 
-    pub(super) fn supply(&mut self, role: &'a str, build: &'a Build, need: Need) -> Supply {
-        let count = self.stock(role).count;
-        // Where it serves now comes first, even if the lab has moved it.
-        let usable = |snapshot: &&&Snapshot| {
-            snapshot.state == Serving && self.fits_its_site(snapshot) && need.accepts(snapshot, build)
-        };
-        let mut sites: Vec<_> =
-            self.stocks[role].snapshots.iter().filter(usable).map(|snapshot| snapshot.provider.as_str()).collect();
-        match &build.sites {
-            Ok(allowed) => sites
-                .extend(allowed.iter().map(String::as_str).filter(|site| !sites.contains(site)).collect::<Vec<_>>()),
-            Err(why) if sites.is_empty() => return Supply::Fails(why.clone()),
-            Err(_) => {}
-        }
-        let (mut sources, mut obstacles) = (Vec::new(), Vec::new());
-        for site in sites {
-            match self.source(role, build, site, need) {
-                Ok(source) => sources.push(source),
-                Err(obstacle) => obstacles.push(obstacle),
+    /// One more bench for a pool, wherever there is room for it.
+    pub(super) fn refill(&mut self, role: &'a str, build: &'a Build) -> Supply {
+        let need = Need { role, build, claim: Claim::Free, current: false };
+        match self.place(&[need], None) {
+            Ok(site) if self.ledgers.get(site).is_some_and(|ledger| ledger.cramped) => {
+                Supply::Waits(format!("provider {site} has no room for what it is starting already"))
             }
+            Ok(site) => self.supply(need, site),
+            Err(why) => Supply::Fails(why),
         }
-        // One first build at a time: another provider is built for only when this one is full.
-        if obstacles.iter().any(|obstacle| matches!(obstacle, Supply::Building)) {
-            sources.retain(|source| matches!(source, Source::Clone(_)));
-        }
-        let place = |source: &Source<'a>| match *source {
-            Source::Clone(snapshot) => (snapshot.provider.as_str(), size_of(snapshot)),
-            Source::Build(site) => (site, build.size),
-        };
-        let has_room = |source: &&Source<'a>| self.ledgers[place(source).0].has_room(place(source).1);
-        let Some(&source) = sources.iter().find(has_room).or(sources.first()) else {
-            let hope = |obstacle: &Supply| (matches!(obstacle, Supply::Fails(_)), matches!(obstacle, Supply::Waits(_)));
-            return obstacles.into_iter().min_by_key(hope).unwrap_or(Supply::Building);
+    }
+
+    pub(super) fn supply(&mut self, need: Need<'a>, site: &'a str) -> Supply {
+        let (Need { role, build, claim, .. }, count) = (need, self.stock(need.role).count);
+        let source = match self.source(need, site) {
+            Ok(source) => source,
+            Err(obstacle) => return obstacle,
         };
         if matches!(source, Source::Clone(_)) && build.pool.max.is_some_and(|max| count >= max) {
-            return Supply::Waits(self.stock(role).at_max(role, build));
+            // One that would not do, or is on another provider, stands in the way.
+            let stock = self.stock(role);
+            let Some(&(bench, snapshot)) = stock.spare.last().filter(|_| claim > Claim::Free && stock.leaving == 0)
+            else {
+                stock.leaving = stock.leaving.saturating_sub(1);
+                return Supply::Waits(stock.at_max(role, build));
+            };
+            self.discard(bench, snapshot);
+            return Supply::Coming;
         }
-        let (site, size) = place(&source);
-        match (self.make_room(site, size, if need == Need::Warm { Claim::Free } else { Claim::Lease }), source) {
-            (Room::None, _) => Supply::Waits(format!("provider {site} is full: {}", self.ledgers[site].shortage(size))),
+        let size = source.size(need);
+        match (self.make_room(site, size, claim), source) {
+            (Room::None, _) => Supply::Waits(self.shortage(site, size)),
             (room, Source::Clone(snapshot)) => {
                 self.stock(role).count += 1;
                 if room == Room::Now {
@@ -201,7 +145,7 @@ impl<'a> Planner<'a> {
                 }
                 Supply::Coming
             }
-            (room, Source::Build(site)) => {
+            (room, Source::Build) => {
                 match room {
                     Room::Now => self.build(role, site, build),
                     _ => self.stock(role).building.push(site),

@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
 use super::{MachineKind, short_hash};
-use crate::lab::{Bootstrap, Download};
+use crate::lab::{Bootstrap, ContainerImage, Download, Image, ImageSource};
 use crate::progress::Progress;
 use crate::settings::{self, Settings};
 
@@ -57,6 +57,25 @@ impl Images {
             Ok(found)
         })
         .await
+    }
+
+    /// The tar archive of an image that is in no registry.
+    pub(super) async fn root_file_system(self: &Arc<Self>, image: &Image, progress: &Progress) -> Result<ImageFile> {
+        match &image.source {
+            ImageSource::Bootstrap(spec) => self.bootstrap(spec, MachineKind::Container, progress).await,
+            ImageSource::ReadyMade { container: Some(ContainerImage::Rootfs(source)), .. } => {
+                self.fetch(source, progress).await
+            }
+            ImageSource::ReadyMade { .. } => bail!("image {} has no `container`", image.name),
+        }
+    }
+
+    /// Keeps a cached file from the sweep.
+    pub(super) fn touch(&self, file: &Path) {
+        if file.starts_with(&self.cache) {
+            // If this fails, so does reading the file, with a better message.
+            _ = File::create(file.with_file_name("lock"));
+        }
     }
 
     /// A tar archive for a container, or a bootable qcow2 disk for a VM.

@@ -59,8 +59,12 @@ pub fn open(connect: Connect, domain: &str) -> Result<Channel> {
             }
         }
         inbox.lock().take();
-        // Either fails only on a stream that has ended already.
-        tokio::task::spawn_blocking(move || (stream.event_remove_callback().is_ok(), stream.abort().is_ok()));
+        tokio::task::spawn_blocking(move || {
+            // Either fails only on a stream that has ended already.
+            _ = (stream.event_remove_callback(), stream.abort());
+            // Here, because closing waits for a host that hangs.
+            drop(connect);
+        });
     });
     let pieces =
         futures_util::stream::poll_fn(move |cx| received.poll_recv(cx).map(|piece| piece.map(std::io::Result::Ok)));

@@ -109,9 +109,8 @@ impl Gates {
     /// Takes over a gate whose attendant has left. QEMU's filter never reads from a second one, so
     /// it is replaced, behind a bar that drops everything.
     pub fn take_over(&self, bench: BenchId, domain: &Domain) -> Result<()> {
-        let objects = monitor::execute(domain, "qom-list", json!({ "path": "/objects" }))?;
-        let has =
-            |id: &str| objects.as_array().is_some_and(|objects| objects.iter().any(|object| object["name"] == id));
+        let objects = monitor::children(domain, "/objects")?;
+        let has = |id: &str| objects.iter().any(|object| object == id);
         if !has("bar") {
             monitor::execute(domain, "object-add", redirector("bar", json!({ "outdev": "nowhere" })))?;
         }

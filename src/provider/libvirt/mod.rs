@@ -8,6 +8,7 @@ mod gate;
 mod host;
 mod memory;
 mod monitor;
+mod peers;
 mod seed;
 mod storage;
 mod trial;
@@ -26,8 +27,8 @@ use virt::sys;
 
 use super::image::ImageFile;
 use super::{
-    Context, Holds, Inspection, Inventory, Machine, MachineKind, Origin, Outbound, Part, Provider, remove_file,
-    short_hash,
+    Context, Group, Holds, Inspection, Inventory, Joined, Machine, MachineKind, Origin, Outbound, Part, Provider,
+    remove_file, short_hash,
 };
 use crate::guest::Channel;
 use crate::ids::BenchId;
@@ -44,6 +45,8 @@ pub struct Libvirt(Arc<Inner>);
 struct Inner {
     context: Context,
     control: Connection,
+    /// Its own, because libvirt serves only a few calls of one connection at a time.
+    probing: Connection,
     storage: Storage,
     gates: Gates,
     known: Mutex<Option<Known>>,
@@ -68,6 +71,7 @@ impl Libvirt {
         });
         Libvirt(Arc::new(Inner {
             control: Connection::new(&uri),
+            probing: Connection::new(&uri),
             storage: Storage::new(&context, &uri),
             gates: Gates::new(&context),
             known: Mutex::default(),
@@ -145,28 +149,37 @@ impl Inner {
         let mut boot: Boot = serde_json::from_value(machine.origin.detail.clone())?;
         boot.add_overlay(machine);
         pool.create_overlay(&boot.disks[0], &boot.disks[1])?;
-        let ram = match boot.frozen {
-            Some(snapshot) => Ram::CopyOf(memory::ram_part(snapshot)),
-            None => match machine.becomes.filter(|_| host.freezes == Holds::Memory) {
-                Some(snapshot) => {
-                    pool.create_empty(&memory::ram_part(snapshot), domain::ram_bytes(machine.size), host.qemu_user)?;
-                    Ram::In(memory::ram_part(snapshot))
-                }
-                None => Ram::Plain,
-            },
+        if let Some(snapshot) = machine.becomes.filter(|_| host.freezes == Holds::Memory) {
+            pool.create_empty(&memory::ram_part(snapshot), domain::ram_bytes(machine.size), host.qemu_user)?;
+        }
+        pool.create_empty(&console_part(machine.bench), 0, None)?;
+        self.boot(machine, &boot, host)
+    }
+
+    /// From its own disk, whatever it was cloned from.
+    fn start(&self, machine: &Machine, host: &Host) -> Result<()> {
+        self.stop(machine.bench)?;
+        let mut boot = Boot { frozen: None, ..serde_json::from_value(machine.origin.detail.clone())? };
+        boot.add_overlay(machine);
+        self.boot(machine, &boot, host)
+    }
+
+    fn boot(&self, machine: &Machine, boot: &Boot, host: &Host) -> Result<()> {
+        let ram = match (boot.frozen, machine.becomes.filter(|_| host.freezes == Holds::Memory)) {
+            (Some(snapshot), _) => Ram::CopyOf(memory::ram_part(snapshot)),
+            (None, Some(snapshot)) => Ram::In(memory::ram_part(snapshot)),
+            (None, None) => Ram::Plain,
         };
-        let console = console_part(machine.bench);
-        pool.create_empty(&console, 0, None)?;
         let outbound = host.outbound.for_role(machine.network);
         let definition = Definition {
             name: &self.context.machine_name(machine.bench),
             host,
             folder: self.storage.folder(),
             size: machine.size,
-            boot: &boot,
+            boot,
             ram,
             outbound,
-            console: &console,
+            console: &console_part(machine.bench),
             // A snapshot of memory is flushed from outside.
             durable: machine.becomes.is_some() && host.freezes == Holds::Files,
         };
@@ -201,12 +214,16 @@ impl Inner {
         Ok(origin)
     }
 
-    fn destroy(&self, bench: BenchId) -> Result<()> {
+    fn stop(&self, bench: BenchId) -> Result<()> {
         if let Some(domain) = self.domain(bench)? {
             absent_is_fine(domain.destroy())
                 .or_else(|error| if self.domain(bench)?.is_none() { Ok(None) } else { Err(error) })?;
         }
-        self.gates.remove(bench)?;
+        self.gates.remove(bench)
+    }
+
+    fn destroy(&self, bench: BenchId) -> Result<()> {
+        self.stop(bench)?;
         let pool = self.pool()?;
         [format!("{bench}.qcow2"), console_part(bench)].iter().try_for_each(|part| pool.delete(part))
     }
@@ -252,6 +269,10 @@ impl Provider for Libvirt {
 
     async fn inspect(&self) -> Result<Inspection> {
         self.call(Inner::inspect).await
+    }
+
+    async fn probe(&self) -> Result<()> {
+        self.call(|inner| inner.probing.get()?.lib_version().map(drop).map_err(connection::plainly)).await
     }
 
     async fn prepare(&self, image: &Image, progress: &Progress) -> Result<Origin> {
@@ -305,6 +326,21 @@ impl Provider for Libvirt {
 
     async fn is_running(&self, bench: BenchId) -> Result<bool> {
         self.call(move |inner| Ok(inner.domain(bench)?.is_some())).await
+    }
+
+    async fn stop(&self, bench: BenchId) -> Result<()> {
+        self.call(move |inner| inner.stop(bench)).await
+    }
+
+    async fn start(&self, machine: &Machine) -> Result<()> {
+        let machine = machine.clone();
+        self.call(move |inner| inner.start(&machine, &*inner.host()?)).await
+    }
+
+    async fn join(&self, bench: BenchId, group: &Group) -> Result<Joined> {
+        let (lease, slot) = (group.lease, group.slot_of(bench)?);
+        let plug = move |inner: &Inner| peers::plug(&inner.domain(bench)?.context("the VM has stopped")?, lease, slot);
+        Ok(group.by_slot(Some(self.call(plug).await?)))
     }
 
     async fn console(&self, bench: BenchId) -> Result<Vec<u8>> {

@@ -27,6 +27,12 @@ pub fn execute(domain: &Domain, command: &str, arguments: Value) -> Result<Value
     answer(command, &domain.qemu_monitor_command(&request, 0).map_err(plainly)?)
 }
 
+/// The names below a path in QEMU's tree of objects.
+pub fn children(domain: &Domain, path: &str) -> Result<Vec<String>> {
+    let listed = execute(domain, "qom-list", json!({ "path": path }))?;
+    Ok(listed.as_array().into_iter().flatten().filter_map(|child| Some(child["name"].as_str()?.into())).collect())
+}
+
 /// Hands QEMU an open file under a name, so that it needs no right to the file's path.
 pub fn pass(domain: &Domain, name: &str, file: impl AsFd) -> Result<()> {
     let request = CString::new(json!({ "execute": "getfd", "arguments": { "fdname": name } }).to_string())?;

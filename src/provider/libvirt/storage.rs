@@ -21,6 +21,8 @@ use crate::provider::Context;
 /// The largest message that every libvirt takes.
 const PIECE: usize = 256_000;
 
+const MAX_DOWNLOAD: u64 = 4 << 20;
+
 pub struct Storage {
     name: String,
     folder: PathBuf,
@@ -150,10 +152,11 @@ impl Pool<'_> {
         Ok(())
     }
 
-    /// For small volumes.
+    /// A volume's last few megabytes.
     pub fn download(&self, name: &str) -> Result<Vec<u8>> {
         let stream = Stream::new(&self.connect, 0)?;
-        self.find(name)?.with_context(|| format!("there is no volume {name}"))?.download(&stream, 0, 0, 0)?;
+        let volume = self.find(name)?.with_context(|| format!("there is no volume {name}"))?;
+        volume.download(&stream, volume.info()?.capacity.saturating_sub(MAX_DOWNLOAD), MAX_DOWNLOAD, 0)?;
         let (mut content, mut piece) = (Vec::new(), vec![0; PIECE]);
         while let read @ 1.. = stream.recv(&mut piece)? {
             content.extend_from_slice(&piece[..read as usize]);

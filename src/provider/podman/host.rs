@@ -75,6 +75,10 @@ fn find(program: &str) -> Option<PathBuf> {
         .find(|file| file.exists())
 }
 
+pub fn ip() -> Result<PathBuf> {
+    find("ip").context("ip is missing; install iproute2")
+}
+
 pub fn nft() -> Result<PathBuf> {
     find("nft").context("nft is missing; install nftables")
 }

@@ -1,31 +1,35 @@
 //! Containers on the local Podman, as root or rootless. A snapshot is a committed image.
 
 mod host;
+mod network;
 
 use std::collections::HashMap;
 use std::process::Stdio;
 
 use anyhow::{Context as _, Result, bail};
 use async_trait::async_trait;
+use benchyard_agent::protocol::IN_CONTAINER;
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use tokio::io::AsyncBufReadExt;
 use tokio::process::Command;
 
 use super::fence::Policy;
-use super::{Context, Holds, Inspection, Inventory, Machine, MachineKind, Origin, Outbound, Part, Provider, program};
+use super::{
+    Context, Group, Holds, Inspection, Inventory, Joined, Machine, MachineKind, Origin, Outbound, Part, Provider,
+    program,
+};
 use crate::guest::Channel;
 use crate::ids::BenchId;
 use crate::lab::{ContainerImage, Image, ImageSource};
 use crate::progress::{Progress, Tail};
 use host::Host;
 
-const AGENT_INSIDE: &str = "/.benchyard/agent";
-
 pub struct Podman {
     context: Context,
     host: Mutex<Option<Host>>,
     importing: tokio::sync::Mutex<()>,
+    joining: tokio::sync::Mutex<()>,
     /// The policy that each container is known to be under.
     fenced: Mutex<HashMap<BenchId, Policy>>,
 }
@@ -47,7 +51,13 @@ async fn listing(arguments: &[&str]) -> Result<String> {
 
 impl Podman {
     pub(super) fn new(context: Context) -> Podman {
-        Podman { context, host: Mutex::default(), importing: Default::default(), fenced: Mutex::default() }
+        Podman {
+            context,
+            host: Mutex::default(),
+            importing: Default::default(),
+            joining: Default::default(),
+            fenced: Mutex::default(),
+        }
     }
 
     fn host(&self) -> Result<Host> {
@@ -60,6 +70,16 @@ impl Podman {
 
     fn reference(&self, part: &str) -> String {
         format!("{}:{part}", self.repository())
+    }
+
+    /// Podman, for a command that starts a container.
+    fn starter(&self) -> Command {
+        let mut podman = Command::new("podman");
+        // Under systemd, this variable makes Podman leave the container's monitor in our unit.
+        podman.env_remove("INVOCATION_ID");
+        // That monitor leaves a file in its working folder when a container runs out of memory.
+        podman.current_dir(&self.context.folder);
+        podman
     }
 
     async fn pull(&self, reference: &str, progress: &Progress) -> Result<Origin> {
@@ -79,33 +99,6 @@ impl Podman {
             parts: Vec::new(),
             detail: id.trim().into(),
         })
-    }
-
-    /// Puts a container under the current policy. It has no capability to undo that.
-    async fn fence(&self, bench: BenchId) -> Result<()> {
-        let policy = Policy::current(&self.context.settings.allow)?;
-        if self.fenced.lock().get(&bench) == Some(&policy) {
-            return Ok(());
-        }
-        let found = podman(&[
-            "inspect",
-            "--format={{.State.Pid}} {{.HostConfig.NetworkMode}}",
-            &self.context.machine_name(bench),
-        ])
-        .await?;
-        let (pid, network) = found.trim().split_once(' ').context("Podman did not name the container's process")?;
-        if pid != "0" && network != "none" {
-            let mut enter = Command::new("nsenter");
-            enter.args(["--target", pid, "--net"]);
-            if self.host()?.rootless {
-                enter.args(["--user", "--preserve-credentials"]);
-            }
-            program::output(enter.arg(host::nft()?).args(["-f", "-"]), policy.nftables().as_bytes())
-                .await
-                .context("cannot fence the container's network")?;
-        }
-        self.fenced.lock().insert(bench, policy);
-        Ok(())
     }
 }
 
@@ -132,17 +125,10 @@ impl Provider for Podman {
     }
 
     async fn prepare(&self, image: &Image, progress: &Progress) -> Result<Origin> {
-        let images = &self.context.images;
-        let file = match &image.source {
-            ImageSource::Bootstrap(spec) => images.bootstrap(spec, self.kind(), progress).await?,
-            ImageSource::ReadyMade { container: Some(ContainerImage::Rootfs(source)), .. } => {
-                images.fetch(source, progress).await?
-            }
-            ImageSource::ReadyMade { container: Some(ContainerImage::Reference(name)), .. } => {
-                return self.pull(name, progress).await;
-            }
-            ImageSource::ReadyMade { container: None, .. } => bail!("image {} has no `container`", image.name),
-        };
+        if let ImageSource::ReadyMade { container: Some(ContainerImage::Reference(name)), .. } = &image.source {
+            return self.pull(name, progress).await;
+        }
+        let file = self.context.images.root_file_system(image, progress).await?;
         let part = format!("image-{}", &file.sha256[..24]);
         let reference = self.reference(&part);
         let _alone = self.importing.lock().await;
@@ -162,11 +148,7 @@ impl Provider for Podman {
     async fn create(&self, machine: &Machine) -> Result<()> {
         let host = self.host()?;
         let outbound = host.outbound.for_role(machine.network);
-        let mut run = Command::new("podman");
-        // Under systemd, this variable makes Podman leave the container's monitor in our unit.
-        run.env_remove("INVOCATION_ID");
-        // That monitor leaves a file in its working folder when a container runs out of memory.
-        run.current_dir(&self.context.folder);
+        let mut run = self.starter();
         run.args(["run", "--detach", "--pull=never", "--user=0", "--workdir=/", "--no-healthcheck"]);
         run.args(host.needs_runc.then_some("--runtime=runc"));
         run.args(["--name", &self.context.machine_name(machine.bench), "--hostname", &machine.hostname]);
@@ -187,7 +169,7 @@ impl Provider for Podman {
         if host.limits_memory {
             run.arg(format!("--memory={}", machine.size.memory));
         }
-        run.arg(format!("--volume={}:{AGENT_INSIDE}:ro,z", host.agent.display())).args(["--entrypoint", AGENT_INSIDE]);
+        run.arg(format!("--volume={}:{IN_CONTAINER}:ro,z", host.agent.display())).args(["--entrypoint", IN_CONTAINER]);
         run.arg(if host.runs_systemd { "--systemd=always" } else { "--tmpfs=/run:exec" });
         run.arg(machine.origin.detail.as_str().context("the snapshot names no image")?);
         program::output(run.arg(if host.runs_systemd { "init-systemd" } else { "init" }), b"").await?;
@@ -197,6 +179,8 @@ impl Provider for Podman {
     async fn connect(&self, bench: BenchId) -> Result<Channel> {
         // Until the first connection only the agent runs, so nothing starts before the fence stands.
         if self.host()?.outbound == Outbound::Fenced {
+            // It may have been started anew, in a new network namespace.
+            self.fenced.lock().remove(&bench);
             self.fence(bench).await?;
         }
         let mut exec = Command::new("podman");
@@ -206,7 +190,7 @@ impl Provider for Podman {
             "--interactive",
             "--detach-keys=",
             &self.context.machine_name(bench),
-            AGENT_INSIDE,
+            IN_CONTAINER,
             "relay",
         ]);
         let mut relay = program::spawn(exec.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()))?;
@@ -234,9 +218,21 @@ impl Provider for Podman {
             .is_empty())
     }
 
+    async fn stop(&self, bench: BenchId) -> Result<()> {
+        self.fenced.lock().remove(&bench);
+        podman(&["stop", "--ignore", "--time=0", &self.context.machine_name(bench)]).await.map(drop)
+    }
+
+    async fn start(&self, machine: &Machine) -> Result<()> {
+        program::output(self.starter().args(["start", &self.context.machine_name(machine.bench)]), b"").await.map(drop)
+    }
+
+    async fn join(&self, bench: BenchId, group: &Group) -> Result<Joined> {
+        self.link(group.slot_of(bench)?, group).await.map(|()| group.by_slot(None))
+    }
+
     async fn console(&self, bench: BenchId) -> Result<Vec<u8>> {
-        let logs =
-            Command::new("podman").args(["logs", "--tail=50", &self.context.machine_name(bench)]).output().await?;
+        let logs = Command::new("podman").args(["logs", &self.context.machine_name(bench)]).output().await?;
         Ok([logs.stdout, logs.stderr].concat())
     }
 

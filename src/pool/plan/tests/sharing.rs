@@ -1,0 +1,69 @@
+use super::*;
+use crate::store::Holder;
+
+fn one_bench_at_a_time(roles: usize) -> Yard {
+    let mut yard = Yard::new(1);
+    (0..roles).for_each(|role| yard.role(&role.to_string(), "1", 1, 0, None));
+    yard
+}
+
+#[test]
+fn five_hundred_queued_runs_delay_a_tester_by_one_turn() {
+    for roles in [1, 20] {
+        let mut yard = one_bench_at_a_time(roles);
+        (0..500).for_each(|run| _ = yard.ask_as("nightly", &(run % roles).to_string()));
+        yard.settle();
+        yard.ask_as("tester", "0");
+        assert_eq!(yard.serve(4), ["nightly", "nightly", "tester", "nightly"]);
+    }
+}
+
+#[test]
+fn users_alternate_and_a_higher_priority_goes_first() {
+    let mut yard = one_bench_at_a_time(1);
+    for user in ["low", "a", "a", "a", "b", "b", "high"] {
+        let priority = [("low", Priority::Low), ("high", Priority::High)].into_iter().find(|(name, _)| *name == user);
+        yard.ask_as(user, "0").priority = priority.map_or(Priority::Normal, |(_, priority)| priority);
+    }
+    assert_eq!(yard.serve(7), ["high", "a", "b", "a", "b", "a", "low"]);
+}
+
+#[test]
+fn a_lease_of_several_is_not_starved_by_a_stream_of_single_ones() {
+    let mut yard = Yard::new(3);
+    yard.role("r", "1", 1, 0, None);
+    (0..50).for_each(|_| _ = yard.ask_as("nightly", "r"));
+    yard.settle();
+    yard.ask_as("tester", "r r r");
+    assert_eq!(yard.serve(5), ["nightly", "nightly", "nightly", "nightly", "tester"]);
+}
+
+#[test]
+fn a_request_that_is_stalled_does_not_use_up_its_users_turn() {
+    let mut yard = Yard::new(2);
+    yard.role("rare", "1", 1, 0, Some(1));
+    yard.role("r", "1", 1, 0, None);
+    yard.ask_as("holder", "rare");
+    (0..9).for_each(|_| _ = yard.ask_as("nightly", "r"));
+    yard.settle();
+    yard.granted.retain(|(name, _)| name != "holder");
+    yard.ask_as("tester", "rare");
+    yard.ask_as("tester", "r");
+    assert_eq!(yard.serve(3), ["nightly", "nightly", "tester"]);
+}
+
+#[test]
+fn a_quota_holds_back_only_its_holder() {
+    let mut yard = Yard::new(4);
+    yard.role("r", "1", 1, 0, None);
+    yard.quotas = Quotas([(Holder::EachUser, 2), (Holder::User("b".into()), 3), (Holder::Token("b".into()), 1)].into());
+    ["a", "a", "a", "b", "b"].into_iter().for_each(|user| _ = yard.ask_as(user, "r"));
+    yard.settle();
+    assert!(yard.reason().starts_with("token b may have 1 at a time"));
+    assert_eq!((yard.benches.len(), yard.waiting()), (3, 2));
+    yard.ask_as("c", "r r r");
+    yard.ask_as("c", "r");
+    yard.settle();
+    assert_eq!(yard.refused, ["the lease asks for 3, but the quota of user c is 2; ask an admin"]);
+    assert_eq!(yard.granted.last().unwrap().0, "c");
+}

@@ -1,0 +1,169 @@
+//! Who may ask, with what priority, and for how much.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use sqlx::{Any, Executor, query, query_as};
+
+use super::Store;
+use super::columns::Flag;
+use crate::ids::serde_as_text;
+use crate::moment::Moment;
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    utoipa::ToSchema,
+    clap::ValueEnum,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum Priority {
+    Low,
+    #[default]
+    Normal,
+    High,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, sqlx::FromRow, utoipa::ToSchema)]
+pub struct Token {
+    pub name: String,
+    /// Owns what is leased with it.
+    #[sqlx(rename = "owner")]
+    pub user: String,
+    #[sqlx(try_from = "Flag")]
+    pub admin: bool,
+    /// That of its requests, unless they name a lower one.
+    pub priority: Priority,
+    pub created_at: Moment,
+}
+
+/// `user:NAME`, `token:NAME`, or `user:*` for each user who has no quota of their own.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Holder {
+    EachUser,
+    User(String),
+    Token(String),
+}
+
+impl Holder {
+    /// Those whose quotas a lease counts against.
+    pub fn both(user: &str, token: &str) -> [Holder; 2] {
+        [Holder::User(user.into()), Holder::Token(token.into())]
+    }
+
+    pub fn in_words(&self) -> String {
+        match self {
+            Holder::EachUser => "each user".into(),
+            Holder::User(name) => format!("user {name}"),
+            Holder::Token(name) => format!("token {name}"),
+        }
+    }
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Holder::EachUser => write!(f, "user:*"),
+            Holder::User(name) => write!(f, "user:{name}"),
+            Holder::Token(name) => write!(f, "token:{name}"),
+        }
+    }
+}
+
+impl FromStr for Holder {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Holder, &'static str> {
+        match text.split_once(':') {
+            Some(("user", "*")) => Ok(Holder::EachUser),
+            Some(("user", name)) => Ok(Holder::User(name.into())),
+            Some(("token", name)) => Ok(Holder::Token(name.into())),
+            _ => Err("a quota is for `user:NAME`, `token:NAME` or `user:*`"),
+        }
+    }
+}
+
+serde_as_text!(Holder);
+
+/// How many benches each holder may have at a time.
+#[derive(Debug, Default)]
+pub struct Quotas(pub BTreeMap<Holder, u32>);
+
+impl Quotas {
+    pub fn of(&self, holder: &Holder) -> Option<u32> {
+        let default = || self.0.get(&Holder::EachUser).filter(|_| matches!(holder, Holder::User(_)));
+        self.0.get(holder).or_else(default).copied()
+    }
+
+    pub(super) async fn read(from: impl Executor<'_, Database = Any>) -> Result<Quotas> {
+        let rows: Vec<(Holder, i64)> = query_as("SELECT holder, benches FROM quotas").fetch_all(from).await?;
+        let rows = rows.into_iter().map(|(holder, benches)| Ok((holder, benches.try_into()?)));
+        Ok(Quotas(rows.collect::<Result<_>>()?))
+    }
+}
+
+/// Tokens are long and random, so a fast hash protects them.
+fn hash(secret: &str) -> String {
+    hex::encode(Sha256::digest(secret))
+}
+
+impl Store {
+    /// Returns the secret, which is not kept; `None` if the name is taken.
+    pub async fn add_token(&self, token: &Token) -> Result<Option<String>> {
+        let secret = format!("by_{}", hex::encode(crate::ids::random::<24>()));
+        let inserted = query(
+            "INSERT INTO tokens (hash, name, owner, admin, priority, created_at) VALUES ($1, $2, $3, $4, $5, $6)
+             ON CONFLICT DO NOTHING",
+        )
+        .bind(hash(&secret))
+        .bind(&token.name)
+        .bind(&token.user)
+        .bind(Flag(token.admin))
+        .bind(token.priority)
+        .bind(token.created_at)
+        .execute(&self.writer)
+        .await?;
+        Ok((inserted.rows_affected() == 1).then_some(secret))
+    }
+
+    /// False if there was none. Its quota stays, for a new token of the same name.
+    pub async fn revoke_token(&self, name: &str) -> Result<bool> {
+        Ok(query("DELETE FROM tokens WHERE name = $1").bind(name).execute(&self.writer).await?.rows_affected() == 1)
+    }
+
+    pub async fn token(&self, secret: &str) -> Result<Option<Token>> {
+        Ok(query_as("SELECT * FROM tokens WHERE hash = $1").bind(hash(secret)).fetch_optional(&self.readers).await?)
+    }
+
+    pub async fn tokens(&self) -> Result<Vec<Token>> {
+        Ok(query_as("SELECT * FROM tokens ORDER BY name").fetch_all(&self.readers).await?)
+    }
+
+    pub async fn quotas(&self) -> Result<Quotas> {
+        Quotas::read(&self.readers).await
+    }
+
+    pub async fn set_quota(&self, holder: &Holder, benches: Option<u32>) -> Result<()> {
+        let set =
+            "INSERT INTO quotas (holder, benches) VALUES ($1, $2) ON CONFLICT (holder) DO UPDATE SET benches = $2";
+        let write = match benches {
+            Some(benches) => query(set).bind(holder).bind(i64::from(benches)),
+            None => query("DELETE FROM quotas WHERE holder = $1").bind(holder),
+        };
+        write.execute(&self.writer).await?;
+        Ok(())
+    }
+}

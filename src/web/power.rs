@@ -1,0 +1,43 @@
+//! A leased bench as a whole: its power, its replacement, its console.
+
+use axum::Json;
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use axum::response::Response;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::leases::{LeaseView, view};
+use super::{App, Caller, Reply, TEXT, download};
+use crate::pool::Change;
+
+pub(super) fn routes() -> OpenApiRouter<App> {
+    OpenApiRouter::new().routes(routes!(change_bench)).routes(routes!(console))
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ChangeWish {
+    pub change: Change,
+}
+
+/// Reboot, stop, power on or reset a bench
+///
+/// It is done when the lease is `settled` again. The bench's `phase` and `note` then say how it went.
+#[utoipa::path(post, path = "/benches/{bench}/changes", params(("bench" = String, Path)), responses((status = ACCEPTED, body = LeaseView)))]
+async fn change_bench(
+    State(app): State<App>,
+    caller: Caller,
+    Path(bench): Path<String>,
+    Json(wish): Json<ChangeWish>,
+) -> Reply<(StatusCode, Json<LeaseView>)> {
+    Ok((StatusCode::ACCEPTED, Json(view(&app.pool, app.pool.change(&caller, &bench, wish.change).await?))))
+}
+
+/// The end of what a VM printed on its serial port, or a container's first process
+#[utoipa::path(get, path = "/benches/{bench}/console", params(("bench" = String, Path)), responses((status = OK, body = String)))]
+async fn console(State(app): State<App>, caller: Caller, Path(bench): Path<String>) -> Reply<Response> {
+    Ok(download(TEXT, app.pool.console(&caller, &bench).await?.into()))
+}
