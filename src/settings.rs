@@ -1,5 +1,7 @@
 //! `benchyard.yaml`, the server's own settings.
 
+mod git;
+
 use std::collections::BTreeMap;
 use std::net::{SocketAddr, SocketAddrV4};
 use std::path::{Path, PathBuf};
@@ -17,6 +19,7 @@ pub struct Settings {
     pub listen: SocketAddr,
     pub data: PathBuf,
     pub lab: Lab,
+    pub git: git::Git,
     pub providers: BTreeMap<String, Provider>,
     pub images: Images,
     pub secrets: BTreeMap<String, RoleSecret>,
@@ -32,6 +35,7 @@ impl Default for Settings {
             listen: ([127, 0, 0, 1], 7070).into(),
             data: "data".into(),
             lab: Lab::default(),
+            git: git::Git::default(),
             providers: [("here".into(), Provider::of_kind(ProviderKind::Podman))].into(),
             images: Images::default(),
             secrets: BTreeMap::new(),
@@ -280,6 +284,7 @@ impl Settings {
     fn anchor(&mut self, folder: &Path) {
         let anchored = |path: &Path| folder.join(path).components().collect::<PathBuf>();
         self.data = anchored(&self.data);
+        self.git.anchor(folder);
         if self.lab.is_path() {
             self.lab.url = anchored(self.lab.url.as_ref()).display().to_string();
         }
@@ -294,6 +299,7 @@ impl Settings {
     }
 
     fn validate(&self) -> Result<()> {
+        self.git.validate()?;
         ensure!(!self.providers.is_empty(), "`providers` is empty; leave it out to use the local Podman");
         for (name, provider) in &self.providers {
             let plain = !name.is_empty()

@@ -39,6 +39,26 @@ fn init_writes_a_committed_lab_that_check_accepts() {
 }
 
 #[test]
+fn explain_reads_a_lab_with_no_server() {
+    let dir = tempfile::tempdir().unwrap();
+    assert_eq!(benchyard(dir.path(), "init yard").0, 0);
+    fs::write(
+        dir.path().join("yard/lab/roles/mine.yml"),
+        "image: debian-12\nrecipes: nginx\nattributes: { nginx: { port: 81 } }",
+    )
+    .unwrap();
+    let (status, text, _) = benchyard(&dir.path().join("yard/lab"), "explain mine");
+    let words = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    assert!(status == 0 && words.contains("nginx: listed by role mine (roles/mine.yml:2)"), "{text}");
+    assert!(words.contains("nginx.port = 81 roles/mine.yml:3 overrides 80 recipes/nginx/recipe.yaml:"), "{text}");
+    let json: serde_json::Value =
+        serde_json::from_str(&benchyard(dir.path(), "explain mine --lab yard --json").1).unwrap();
+    assert!(text.contains(json["version"].as_str().unwrap()));
+    let (status, _, said) = benchyard(dir.path(), "explain wbe --lab yard/lab");
+    assert!(status == 1 && said.contains("did you mean `web`?"), "{said}");
+}
+
+#[test]
 fn report_exits_by_what_the_files_hold() {
     let dir = tempfile::tempdir().unwrap();
     for (name, content) in [

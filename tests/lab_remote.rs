@@ -226,6 +226,19 @@ fn https_with_a_private_ca_and_a_password() {
     assert!(!wrong.contains("hunter"), "{wrong}");
     yard.assert_follows(good.clone());
 
+    // Even on the lab's own host, a recipe's repository gets only the login that `git` gives it.
+    let (url, commit) = (&good.url, yard.head());
+    yard.sh(&format!(
+        "echo 'from: {{ git: \"{url}\", commit: {commit}, path: recipes/app }}' > lab/recipes/app/recipe.yaml
+         echo sesame > key
+         echo 'git: {{ \"{url}\": {{ username: ci, password: {{ file: key }}, ca: ca.pem }} }}' > benchyard.yaml"
+    ));
+    let (head, mirror) = (yard.commit(""), yard.mirror(good.clone()));
+    mirror.fetch().unwrap();
+    assert_has(&mirror.catalog(&head).unwrap().problems()[0].message, "set `username` and `password`");
+    let hosts = benchyard::settings::Settings::load(&yard.path("benchyard.yaml")).unwrap().git;
+    assert_eq!(mirror.with_hosts(hosts).catalog(&head).unwrap().problems(), []);
+
     drop(server);
     assert_has(&yard.failure(good.clone()), "that the host is reachable");
     assert_eq!(yard.mirror(good).last_fetched(), Some(yard.head()));

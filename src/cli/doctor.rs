@@ -32,6 +32,7 @@ impl Findings {
     fn lab(&mut self, settings: &Settings, scratch: &Path) -> Result<()> {
         let read = || {
             let mirror = Mirror::open(&scratch.join("lab.git"), settings.lab.remote()?)?;
+            let mirror = mirror.with_hosts(settings.git.clone());
             mirror.catalog(&mirror.fetch()?)
         };
         match read() {

@@ -1,6 +1,6 @@
 //! `init` and `check`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use include_dir::{Dir, include_dir};
@@ -66,13 +66,36 @@ pub struct Check {
     /// The lab, or the folder that `init` wrote
     #[arg(default_value = ".")]
     dir: PathBuf,
+    #[command(flatten)]
+    reading: Reading,
+}
+
+#[derive(clap::Args)]
+pub struct Reading {
+    /// Fetch recipes from other repositories as a server with these settings would
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+}
+
+impl Reading {
+    pub fn catalog(&self, dir: &Path) -> Result<Catalog> {
+        match &self.config {
+            Some(file) => Catalog::from_dir_as_server(dir, crate::settings::Settings::load(file)?.git),
+            None => Catalog::from_dir(dir),
+        }
+    }
+}
+
+/// `dir`, or its lab if `init` wrote it.
+pub fn lab_in(dir: &Path) -> PathBuf {
+    let inner = dir.join("lab");
+    if !dir.join("roles").exists() && inner.is_dir() { inner } else { dir.to_owned() }
 }
 
 impl Check {
     pub fn execute(self, json: bool) -> Result<u8> {
-        let inner = self.dir.join("lab");
-        let dir = if !self.dir.join("roles").exists() && inner.is_dir() { &inner } else { &self.dir };
-        let catalog = Catalog::from_dir(dir)?;
+        let dir = lab_in(&self.dir);
+        let catalog = self.reading.catalog(&dir)?;
         let as_json = |Problem { place, message }: &Problem| serde_json::json!({ "file": place.file, "line": place.line, "column": place.column, "message": message });
         match json {
             true => print_json(&catalog.problems().iter().map(as_json).collect::<Vec<_>>())?,

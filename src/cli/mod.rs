@@ -4,6 +4,7 @@ mod client;
 mod copy;
 mod doctor;
 mod exec;
+mod explain;
 mod forward;
 mod lab;
 mod lease;
@@ -41,6 +42,8 @@ enum Command {
     Init(lab::Init),
     /// Validate a lab, with no server
     Check(lab::Check),
+    /// Show a role's recipes in order, and where each attribute was set
+    Explain(explain::Explain),
     /// Run the server
     Serve(serve::Serve),
     /// Try each provider and say what to mend
@@ -143,6 +146,7 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Shell(shell) => return shell.execute(&client()?).await,
         Command::Report(report) => return report.execute(json),
         Command::Init(init) => init.execute(),
+        Command::Explain(explain) => explain.execute(json).await,
         Command::Serve(serve) => serve.execute(json).await,
         Command::Purge(purge) => purge.execute().await,
         Command::Login(login) => login.execute().await,

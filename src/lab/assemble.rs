@@ -3,14 +3,15 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::attributes::{self, Attributes};
+use super::attributes::{self, Attributes, Layer};
 use super::dry_run::{self, DryRun};
 use super::fields::Report;
 use super::graph::Walk;
 use super::library::{Entry, Library, Shelf};
 use super::model::ImageSource;
+use super::recipe::RecipeFile;
 use super::role::RoleFile;
-use super::{Image, PoolSize, Problem, Role, Variant, reads, version};
+use super::{Action, Image, PoolSize, Problem, Role, Variant, reads, version};
 
 pub type Assembled = Result<Arc<Role>, Vec<Problem>>;
 
@@ -18,6 +19,27 @@ pub fn tidy(mut problems: Vec<Problem>) -> Vec<Problem> {
     problems.sort();
     problems.dedup();
     problems
+}
+
+/// The roles that a role includes, and all their recipes.
+pub fn expand<'a>(
+    library: &'a Library,
+    name: &'a str,
+    entry: &'a Entry<RoleFile>,
+) -> (Walk<'a, RoleFile>, Walk<'a, RecipeFile>) {
+    let mut roles = Walk::new(&library.roles, |role| &role.include);
+    roles.enter(name, entry);
+    let mut recipes = Walk::new(&library.recipes, |recipe| &recipe.needs);
+    for reference in roles.order.iter().flat_map(|role| &role.recipes) {
+        recipes.follow(reference);
+    }
+    (roles, recipes)
+}
+
+/// Each overrides those before it.
+pub fn layers<'a>(roles: &[&'a RoleFile], recipes: &[&'a RecipeFile]) -> Vec<&'a Layer> {
+    let defaults = recipes.iter().flat_map(|recipe| &recipe.attributes);
+    defaults.chain(roles.iter().map(|role| &role.attributes)).collect()
 }
 
 /// `images` are the main branch's, whichever commit `library` is from.
@@ -28,12 +50,7 @@ pub fn role(
     entry: &Entry<RoleFile>,
     dry_run: &mut DryRun,
 ) -> Assembled {
-    let mut roles = Walk::new(&library.roles, |role| &role.include);
-    roles.enter(variant.role, entry);
-    let mut recipes = Walk::new(&library.recipes, |recipe| &recipe.needs);
-    for reference in roles.order.iter().flat_map(|role| &role.recipes) {
-        recipes.follow(reference);
-    }
+    let (roles, recipes) = expand(library, variant.role, entry);
     let mut problems = [roles.problems, recipes.problems].concat();
     let Some(file) = &entry.value else {
         return Err(tidy(problems));
@@ -66,9 +83,8 @@ pub fn role(
     }
 
     let mut attributes = Attributes::new();
-    let defaults = recipes.order.iter().map(|recipe| &recipe.attributes);
-    for layer in defaults.chain(roles.order.iter().map(|role| &role.attributes)) {
-        attributes::merge(&mut attributes, layer);
+    for layer in layers(&roles.order, &recipes.order) {
+        attributes::merge(&mut attributes, &layer.values);
     }
     // Another crate may turn on serde_json's `preserve_order`; key order must not count.
     attributes.sort_keys();
@@ -91,7 +107,11 @@ pub fn role(
     let Some(image) = image.filter(|_| problems.is_empty()) else {
         return Err(tidy(problems));
     };
-    let values = version::of_attributes(&attributes, paths);
+    let mut steps = recipes.order.iter().flat_map(|file| &file.recipe.steps);
+    let values = match steps.any(|step| matches!(step.action, Action::Ansible(_))) {
+        true => version::of_all_attributes(&attributes),
+        false => version::of_attributes(&attributes, paths),
+    };
     Ok(Arc::new(Role {
         name,
         version: version::of_role(file, &image, &recipes.order, &values),

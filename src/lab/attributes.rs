@@ -1,25 +1,46 @@
 //! Attributes: reading them without changing them, and merging them.
 
+use std::collections::HashMap;
+
 use serde_json::{Number, Value as Json};
 
+use super::Place;
 use super::fields::Field;
 use super::node::{Node, Scalar, Value};
 
 pub type Attributes = serde_json::Map<String, Json>;
 
-pub fn read(field: Field<'_>) -> Option<Attributes> {
-    let mut attributes = Attributes::new();
+/// What one file sets.
+#[derive(Default)]
+pub struct Layer {
+    pub values: Attributes,
+    /// Of each key, by the keys that lead to it.
+    pub places: HashMap<Vec<String>, Place>,
+}
+
+pub fn read(field: Field<'_>) -> Option<Layer> {
+    let mut layer = Layer::default();
     for (place, Field { key, node, report }) in field.open_map()?.iter() {
         if matches!(key, "facts" | "secrets") {
             let message = format!("`{key}` is reserved for Benchyard's own; rename this attribute");
             report.add(place.problem(message));
         }
-        attributes.insert(key.to_owned(), json(node));
+        layer.values.insert(key.to_owned(), json(node));
     }
-    Some(attributes)
+    note_places(field.node, &[], &mut layer.places);
+    Some(layer)
 }
 
-fn json(node: &Node) -> Json {
+fn note_places(node: &Node, above: &[String], places: &mut HashMap<Vec<String>, Place>) {
+    let Value::Map(entries) = &node.value else { return };
+    for (key, inner) in entries {
+        let path = [above, std::slice::from_ref(&key.text)].concat();
+        note_places(inner, &path, places);
+        places.insert(path, key.place.clone());
+    }
+}
+
+pub fn json(node: &Node) -> Json {
     match &node.value {
         Value::Null => Json::Null,
         Value::Scalar(_, Scalar::Bool(value)) => Json::Bool(*value),

@@ -5,15 +5,16 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use parking_lot::Mutex;
 
 use super::assemble::{self, Assembled};
 use super::dry_run::DryRun;
 use super::graph::Walk;
 use super::library::Library;
+use super::repositories::{self, Fetching, Lookup, Pins, Repositories};
 use super::source::{Source, WorkingFolder};
-use super::{Problem, Role, Variant};
+use super::{Explanation, Hosts, OwnHosts, Problem, Role, Variant, explain};
 
 pub struct Catalog {
     /// Empty for a working folder.
@@ -23,11 +24,22 @@ pub struct Catalog {
     /// Each [`Variant`] that was asked for; all pairs would be too many to assemble ahead.
     variants: Mutex<HashMap<String, Assembled>>,
     problems: Vec<Problem>,
+    pins: Pins,
 }
 
 impl Catalog {
-    /// Reads a working folder as it is, with its uncommitted edits.
+    /// Reads a working folder as it is, with its uncommitted edits. Recipes from other
+    /// repositories are fetched into the user's cache folder.
     pub fn from_dir(dir: &Path) -> Result<Self> {
+        Self::from_dir_with(dir, &repositories::user_cache(), OwnHosts)
+    }
+
+    /// Like [`Self::from_dir`], but reaches other repositories as a server with these `hosts` does.
+    pub fn from_dir_as_server(dir: &Path, hosts: impl Hosts + 'static) -> Result<Self> {
+        Self::from_dir_with(dir, &repositories::user_cache(), hosts)
+    }
+
+    pub(super) fn from_dir_with(dir: &Path, cache: &Path, hosts: impl Hosts + 'static) -> Result<Self> {
         let shown = dir.display();
         let context = || format!("can't read the lab in {shown}");
         dir.read_dir().with_context(context)?;
@@ -36,11 +48,12 @@ impl Catalog {
             "{shown} has no `roles/` folder, so it is not a lab; \
              name the lab's folder, or make one with `benchyard init`"
         );
-        Self::load(&WorkingFolder(dir), String::new()).with_context(context)
+        let load = |lookup: &Lookup<'_>| Self::load(&WorkingFolder(dir), String::new(), lookup);
+        Repositories::new(cache.to_owned(), hosts).load(Fetching::default(), load).with_context(context)
     }
 
-    pub(super) fn load(source: &dyn Source, commit: String) -> Result<Self> {
-        let library = Library::load(source)?;
+    pub(super) fn load(source: &dyn Source, commit: String, lookup: &Lookup<'_>) -> Result<Self> {
+        let library = Library::load(source, lookup)?;
         let mut dry_run = DryRun::default();
         let mut roles = BTreeMap::new();
         for (name, entry) in &library.roles.entries {
@@ -57,7 +70,17 @@ impl Catalog {
         let of_roles = roles.values().filter_map(|role| role.as_ref().err()).flatten();
         let mut problems = recipes.problems;
         problems.extend(of_images.chain(of_roles).chain(&library.strays).cloned());
-        Ok(Self { commit, library, roles, variants: Mutex::default(), problems: assemble::tidy(problems) })
+        let (problems, pins) = (assemble::tidy(problems), lookup.pins());
+        Ok(Self { commit, library, roles, variants: Mutex::default(), problems, pins })
+    }
+
+    pub(super) fn pins(&self) -> &Pins {
+        &self.pins
+    }
+
+    /// False while a recipe's repository is not fetched: the same commit may read better later.
+    pub fn is_complete(&self) -> bool {
+        self.pins.lacking.is_empty()
     }
 
     /// All problems, by place, each once.
@@ -87,7 +110,21 @@ impl Catalog {
             && variant.commit.is_none_or(|commit| other.commit.starts_with(commit));
         let entry = other.library.roles.entries.get(variant.role).filter(|_| known)?;
         let assemble = || assemble::role(&other.library, images, variant, entry, &mut DryRun::default());
+        if !other.is_complete() {
+            return Some(assemble());
+        }
         Some(self.variants.lock().entry(name.to_owned()).or_insert_with(assemble).clone())
+    }
+
+    /// What a role expands to and why. The error lists what breaks it.
+    pub fn explain(&self, name: &str) -> Option<Result<Explanation>> {
+        Some(match self.role(name)? {
+            Ok(role) => Ok(explain::role(&self.library, &role, &self.commit)),
+            Err(problems) => {
+                let lines: String = problems.iter().map(|problem| format!("\n  {problem}")).collect();
+                Err(anyhow!("role {name} is broken in the lab:{lines}"))
+            }
+        })
     }
 }
 

@@ -16,6 +16,8 @@ pub struct Walk<'a, T> {
     trail: Vec<(&'a str, &'a Name)>,
     /// Each thing after all that it names.
     pub order: Vec<&'a T>,
+    /// The names of `order`.
+    pub names: Vec<&'a str>,
     /// Of the references, and of everything reached.
     pub problems: Vec<Problem>,
     /// Whether everything named was found and read.
@@ -30,6 +32,7 @@ impl<'a, T> Walk<'a, T> {
             seen: HashSet::new(),
             trail: Vec::new(),
             order: Vec::new(),
+            names: Vec::new(),
             problems: Vec::new(),
             complete: true,
         }
@@ -65,6 +68,7 @@ impl<'a, T> Walk<'a, T> {
             self.trail.pop();
         }
         self.order.push(value);
+        self.names.push(name);
     }
 
     fn miss(&mut self, problem: Problem) {

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
-use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 const CONNECT_TIMEOUT_MS: c_int = 15_000;
 const SILENCE_TIMEOUT_MS: c_int = 60_000;
@@ -22,6 +22,8 @@ static SETTINGS: LazyLock<RwLock<()>> = LazyLock::new(|| {
     RwLock::new(())
 });
 
+static TRUSTED: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
+
 pub fn enter() -> RwLockReadGuard<'static, ()> {
     SETTINGS.read()
 }
@@ -29,10 +31,16 @@ pub fn enter() -> RwLockReadGuard<'static, ()> {
 /// Adds a CA to those that every later fetch of this process trusts.
 pub fn trust(ca: &Path) -> Result<()> {
     let context = || format!("can't use {} as `ca`; it must hold PEM certificates", ca.display());
-    std::fs::File::open(ca).with_context(context)?;
+    let certificates = std::fs::read(ca).with_context(context)?;
+    // Otherwise each poll of the lab would wait for every other fetch to end.
+    if TRUSTED.lock().contains(&certificates) {
+        return Ok(());
+    }
     let _alone = SETTINGS.write();
     // SAFETY: the write lock keeps everyone else out of libgit2.
-    unsafe { git2::opts::set_ssl_cert_file(ca) }.with_context(context)
+    unsafe { git2::opts::set_ssl_cert_file(ca) }.with_context(context)?;
+    TRUSTED.lock().push(certificates);
+    Ok(())
 }
 
 /// Like [`enter`], but alone, and with another folder as the home in which libgit2 looks for

@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use super::fields::{Field, Report};
 use super::node::{self, Name};
 use super::recipe::{self, RecipeFile};
+use super::repositories::Lookup;
 use super::role::{self, RoleFile};
 use super::source::{Files, Kind, Source};
 use super::{Image, Place, Problem, image};
@@ -56,12 +57,12 @@ pub struct Library {
 }
 
 impl Library {
-    pub fn load(source: &dyn Source) -> Result<Self> {
+    pub fn load(source: &dyn Source, lookup: &Lookup<'_>) -> Result<Self> {
         let files = Files::new(source);
         let mut loader = Loader { files: &files, strays: Vec::new() };
         Ok(Self {
             images: loader.shelf("image", |name, root| image::read(name, root).map(Arc::new))?,
-            recipes: loader.shelf("recipe", |name, root| recipe::read(name, root, &files))?,
+            recipes: loader.shelf("recipe", |name, root| recipe::read(name, root, &files, lookup))?,
             roles: loader.shelf("role", |_, root| role::read(root))?,
             strays: loader.strays,
         })
@@ -74,7 +75,7 @@ pub fn is_name(text: &str) -> bool {
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
 }
 
-fn yaml_stem(file: &str) -> Option<&str> {
+pub fn yaml_stem(file: &str) -> Option<&str> {
     let (stem, extension) = file.rsplit_once('.')?;
     matches!(extension.to_ascii_lowercase().as_str(), "yaml" | "yml").then_some(stem)
 }

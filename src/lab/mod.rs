@@ -2,11 +2,16 @@
 //!
 //! A `source` yields files, `library` reads each one once, and `assemble` joins them into roles.
 
+mod address;
 mod assemble;
 mod attributes;
+mod bare;
 mod catalog;
 mod dry_run;
+mod explain;
 mod fields;
+mod folder;
+mod from;
 mod graph;
 mod image;
 mod init;
@@ -15,10 +20,12 @@ mod library;
 mod mirror;
 mod model;
 mod node;
+mod playbook;
 mod reads;
 mod recipe;
 mod remote;
 mod render;
+mod repositories;
 mod role;
 mod schema;
 mod source;
@@ -28,11 +35,14 @@ mod tests;
 mod variant;
 mod version;
 
+pub use address::{Address, Hosts, OwnHosts, real_path};
 pub use catalog::Catalog;
+pub use explain::*;
 pub use init::init;
 pub use mirror::{Mirror, Resolved};
 pub use model::*;
+pub use playbook::{Playbook, Tree, Variable};
 pub use remote::Remote;
-pub use render::Scope;
+pub use render::{Scope, is_plain};
 pub use schema::schemas;
 pub use variant::Variant;

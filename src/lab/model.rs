@@ -8,6 +8,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::Serialize;
 
+use super::Playbook;
+
 /// Where something is written in the lab. Lines and columns count from 1.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place {
@@ -158,6 +160,9 @@ pub struct Condition(pub Template);
 pub struct Step {
     #[serde(skip)]
     pub place: Place,
+    /// The action's key, which tells `template` from `file`.
+    #[serde(skip)]
+    pub key: &'static str,
     pub action: Action,
     pub when: Option<Condition>,
     pub creates: Option<Template>,
@@ -196,6 +201,7 @@ impl Step {
                 all.extend(command);
             }
             Action::Run(text) | Action::Restart(text) => all.push(text),
+            Action::Ansible(playbook) => all.extend(playbook.templates()),
             Action::Reboot => {}
         }
         if let Action::File { content: Content::Rendered(content), .. } = &self.action {
@@ -236,6 +242,24 @@ pub enum Action {
     Run(Template),
     Restart(Template),
     Reboot,
+    Ansible(Playbook),
+}
+
+impl Action {
+    /// The action's key and what it acts on, with each template as `shown` gives it.
+    pub fn words(&self, shown: impl Fn(&Template) -> String) -> (&'static str, String) {
+        match self {
+            Action::Package(names) => ("package", names.iter().map(shown).collect::<Vec<_>>().join(" ")),
+            Action::User { name, .. } => ("user", shown(name)),
+            Action::Directory { path, .. } => ("directory", shown(path)),
+            Action::File { path, .. } => ("file", shown(path)),
+            Action::Service { name, .. } => ("service", shown(name)),
+            Action::Run(command) => ("run", shown(command)),
+            Action::Restart(name) => ("restart", shown(name)),
+            Action::Reboot => ("reboot", String::new()),
+            Action::Ansible(playbook) => ("ansible", playbook.path.clone()),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]

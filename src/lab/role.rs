@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::attributes::{self, Attributes};
+use super::attributes::{self, Layer};
 use super::fields::{Field, Fields};
 use super::library::is_name;
 use super::node::Name;
@@ -39,7 +39,7 @@ pub struct RoleFile {
     pub image: Option<Name>,
     pub include: Vec<Name>,
     pub recipes: Vec<Name>,
-    pub attributes: Attributes,
+    pub attributes: Layer,
     /// Whether a key was unknown, so that something may be missing here.
     pub misspelt: bool,
     pub runs_on: Vec<String>,

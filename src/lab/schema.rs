@@ -80,8 +80,14 @@ fn image() -> Schema {
 }
 
 fn recipe() -> Schema {
+    let from = json!({
+        "git": text("The repository's URL."),
+        "commit": { "type": "string", "pattern": "^[0-9a-fA-F]{40}$", "description": "A commit's whole id." },
+        "path": text("The recipe's folder in the repository; its top by default."),
+    });
     let properties = json!({
         "description": text("What the recipe sets up."),
+        "from": object(from, &["git", "commit"]),
         "needs": texts("Recipes that run first."),
         "attributes": attributes("Defaults, which roles override."),
         "steps": { "type": "array", "items": step() },
@@ -99,6 +105,8 @@ fn step() -> Schema {
         "service": text("Starts this service."),
         "run": text("Runs this under sh -e."),
         "reboot": flag("Reboots the machine, and goes on."),
+        "ansible": text("Applies this playbook of the recipe's folder, on the bench."),
+        "vars": { "type": "object", "description": "The playbook's extra variables, over the attributes." },
         "restart": texts("Alone, restarts now. Else at the recipe's end, after a change."),
         "source": text("A path in the recipe's files/ or templates/."),
         "content": text("The file's text, as a template."),
@@ -107,7 +115,7 @@ fn step() -> Schema {
         "mode": text("Octal digits, such as 0644."),
         "home": text("The user's home folder."),
         "shell": text("The user's shell."),
-        "groups": texts("The user's further groups."),
+        "groups": texts("The user's further groups, or the bench's groups in a playbook's inventory."),
         "command": text("A command that the agent supervises as the service."),
         "restart_on_clone": flag("Restarts the service on every clone."),
         "when": text("A Jinja expression; skips the step if false."),
@@ -162,7 +170,7 @@ mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
-    use crate::lab::{dry_run, image, recipe, role};
+    use crate::lab::{dry_run, from, image, recipe, role};
 
     fn assert_keys(map: &Value, keys: &[&str]) {
         let found = map.as_object().unwrap().keys().map(String::as_str);
@@ -176,6 +184,7 @@ mod tests {
             (image(), "/properties/bootstrap", image::BOOTSTRAP_KEYS),
             (image(), "/properties/vm", image::VM_KEYS),
             (recipe(), "", recipe::KEYS),
+            (recipe(), "/properties/from", from::KEYS),
             (step(), "", &step::keys()),
             (role(), "", role::KEYS),
             (role(), "/properties/size", role::SIZE_KEYS),

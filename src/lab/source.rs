@@ -3,10 +3,11 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::rc::Rc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::units::ByteSize;
 
@@ -42,6 +43,9 @@ pub trait Source {
     fn list(&self, folder: &str) -> Result<Listing>;
     fn size(&self, file: &str) -> Result<u64>;
     fn read(&self, file: &str) -> Result<Vec<u8>>;
+    fn is_executable(&self, file: &str) -> Result<bool>;
+    /// Where a link points, which is never looked at.
+    fn target(&self, link: &str) -> Result<String>;
 }
 
 pub struct WorkingFolder<'a>(pub &'a Path);
@@ -68,6 +72,14 @@ impl Source for WorkingFolder<'_> {
 
     fn read(&self, file: &str) -> Result<Vec<u8>> {
         Ok(fs::read(self.0.join(file))?)
+    }
+
+    fn is_executable(&self, file: &str) -> Result<bool> {
+        Ok(fs::metadata(self.0.join(file))?.mode() & 0o100 != 0)
+    }
+
+    fn target(&self, link: &str) -> Result<String> {
+        Ok(fs::read_link(self.0.join(link))?.to_string_lossy().into_owned())
     }
 }
 
@@ -107,18 +119,32 @@ impl Source for Commit<'_> {
     fn read(&self, file: &str) -> Result<Vec<u8>> {
         Ok(self.repository.find_blob(self.id(file)?)?.content().to_vec())
     }
+
+    fn is_executable(&self, file: &str) -> Result<bool> {
+        Ok(self.tree.get_path(Path::new(file))?.filemode() & 0o100 != 0)
+    }
+
+    fn target(&self, link: &str) -> Result<String> {
+        ensure!(self.size(link)? <= libc::PATH_MAX as u64, "its target is longer than any path");
+        Ok(String::from_utf8(self.read(link)?)?)
+    }
 }
 
 /// A source with limits on size, which lists each folder once.
 pub struct Files<'a> {
-    source: &'a dyn Source,
+    pub source: &'a dyn Source,
     listings: RefCell<HashMap<String, Rc<Listing>>>,
-    left: Cell<u64>,
+    left: Rc<Cell<u64>>,
 }
 
 impl<'a> Files<'a> {
     pub fn new(source: &'a dyn Source) -> Self {
-        Self { source, listings: RefCell::default(), left: Cell::new(MAX_TOTAL) }
+        Self { source, listings: RefCell::default(), left: Rc::new(Cell::new(MAX_TOTAL)) }
+    }
+
+    /// Another source, within the same limit.
+    pub fn beside<'b>(&self, source: &'b dyn Source) -> Files<'b> {
+        Files { source, listings: RefCell::default(), left: self.left.clone() }
     }
 
     pub fn list(&self, folder: &str) -> Result<Rc<Listing>> {

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::fields::{Field, Fields};
-use super::recipe::Folder;
-use super::{Access, Action, Content, Step, Template, image, render};
+use super::folder::Folder;
+use super::{Access, Action, Content, Step, Template, image, playbook, render};
 
 const FILE_KEYS: &[&str] = &["source", "content", "owner", "group", "mode"];
 
 /// Each action and its own keys. The last two also modify other actions, so they yield to them.
-pub const ACTIONS: [(&str, &[&str]); 9] = [
+pub const ACTIONS: [(&str, &[&str]); 10] = [
     ("package", &[]),
     ("directory", &["owner", "group", "mode"]),
     ("file", FILE_KEYS),
@@ -18,6 +18,7 @@ pub const ACTIONS: [(&str, &[&str]); 9] = [
     ("service", &["command", "restart_on_clone"]),
     ("run", &[]),
     ("reboot", &[]),
+    ("ansible", &["vars", "groups"]),
     ("user", &["home", "shell", "groups"]),
     ("restart", &[]),
 ];
@@ -61,6 +62,7 @@ pub fn read(item: Field<'_>, folder: &mut Folder<'_>) -> Option<Vec<Step>> {
     secrets.dedup();
     let common = Step {
         place: item.node.place.clone(),
+        key: ACTIONS.iter().map(|(key, _)| *key).find(|key| *key == main.key)?,
         action: Action::Package(Vec::new()),
         when: fields.read("when", Field::condition),
         creates: template("creates"),
@@ -150,6 +152,7 @@ fn actions(main: Field<'_>, fields: Fields<'_>, folder: &mut Folder<'_>) -> Opti
             return main.refuse("a reboot is part of the snapshot's build; remove `each_bench`");
         }
         "reboot" => Action::Reboot,
+        "ansible" => Action::Ansible(playbook::read(main, fields, folder)?),
         _ => Action::Run(main.template()?),
     };
     Some(vec![action])
@@ -188,9 +191,9 @@ fn mode(field: Field<'_>) -> Option<u32> {
     }
 }
 
-const VARIABLE: &str = "a variable's name; use letters, digits and `_`, and no digit first";
+pub const VARIABLE: &str = "a variable's name; use letters, digits and `_`, and no digit first";
 
-fn is_variable(text: &str) -> bool {
+pub fn is_variable(text: &str) -> bool {
     text.starts_with(|c: char| !c.is_ascii_digit()) && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
 }
 

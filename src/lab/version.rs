@@ -35,6 +35,11 @@ pub fn of_attributes<'a>(attributes: &Attributes, paths: impl IntoIterator<Item 
     hash(&found.collect::<Vec<_>>())
 }
 
+/// A playbook is given every attribute, and there is no telling which it reads.
+pub fn of_all_attributes(attributes: &Attributes) -> Hash {
+    hash(attributes)
+}
+
 /// A file with a checksum is the same file wherever it comes from.
 fn identity(download: &Download) -> &str {
     download.sha256.as_ref().unwrap_or(&download.location)

@@ -10,7 +10,7 @@ use tokio::task::spawn_blocking;
 use tracing::{info, warn};
 
 use super::{Pool, Refusal};
-use crate::lab::{Catalog, Mirror, Problem, Role};
+use crate::lab::{Catalog, Explanation, Mirror, Problem, Role};
 use crate::settings::Settings;
 use crate::store::{Snapshot, Store, Terms};
 use crate::yaml::did_you_mean;
@@ -93,7 +93,7 @@ pub struct Lab {
 
 async fn catalog_at(mirror: &Arc<Mirror>, commit: &str) -> Result<Catalog> {
     let (mirror, commit) = (mirror.clone(), commit.to_owned());
-    spawn_blocking(move || mirror.catalog(&commit)).await?
+    spawn_blocking(move || mirror.catalog_within(&commit, std::time::Duration::from_secs(3))).await?
 }
 
 async fn load(mirror: &Arc<Mirror>, store: &Store, commit: &str) -> Result<Arc<Roles>> {
@@ -119,7 +119,8 @@ async fn load(mirror: &Arc<Mirror>, store: &Store, commit: &str) -> Result<Arc<R
 
 impl Lab {
     pub async fn open(settings: &Settings, store: &Store) -> Result<Lab> {
-        let mirror = Arc::new(Mirror::open(&settings.data.join("lab.git"), settings.lab.remote()?)?);
+        let mirror = Mirror::open(&settings.data.join("lab.git"), settings.lab.remote()?)?;
+        let mirror = Arc::new(mirror.with_hosts(settings.git.clone()));
         // With a copy at hand, a git server that is down doesn't hold up the start.
         let first = mirror.clone();
         let commit = spawn_blocking(move || first.last_fetched().map_or_else(|| first.fetch(), Ok)).await??;
@@ -159,7 +160,7 @@ impl Pool {
             // The lock goes with the fetch, which goes on even if its caller gives up.
             let (commit, _alone) = spawn_blocking(move || (mirror.fetch(), alone)).await?;
             let commit = commit?;
-            if commit != lab.roles().catalog.commit {
+            if commit != lab.roles().catalog.commit || lab.mirror.retry(&lab.roles().catalog) {
                 *lab.roles.write() = load(&lab.mirror, &self.store, &commit).await?;
                 lab.earlier.lock().clear();
                 self.wake();
@@ -190,6 +191,14 @@ impl Pool {
         }
         let roles = self.lab.roles();
         roles.get(name).map(drop).ok_or_else(|| roles.unknown(name).into())
+    }
+
+    /// A role as the lab's head defines it.
+    pub async fn explain(&self, role: &str) -> Result<Explanation> {
+        self.require_role(role).await?;
+        let roles = self.lab.roles();
+        let explained = roles.catalog.explain(role).ok_or_else(|| roles.unknown(role))?;
+        explained.map_err(|broken| Refusal::Invalid(broken.to_string()).into())
     }
 
     /// Builds a role anew, while its present snapshot keeps serving.

@@ -1,6 +1,7 @@
 //! Applies a role's steps through a [`Guest`]. Every step looks before it acts, and says whether
 //! it changed anything.
 
+mod ansible;
 mod command;
 mod package;
 mod service;

@@ -9,7 +9,7 @@ use benchyard_agent::protocol::{Access, Spec};
 
 use super::command::Shell;
 use super::service::Service;
-use super::{Applier, Outcome, package, steps, user};
+use super::{Applier, Outcome, ansible, package, steps, user};
 use crate::lab::{self, Action, Content, Scope, Step, Template, Variant};
 use crate::units::Span;
 
@@ -60,16 +60,10 @@ impl<'a> Applier<'a> {
     /// Rendered without secrets, so it shows none.
     pub(super) fn title(&self, step: &Step) -> String {
         let shown = |template: &Template| self.scope.render(template).unwrap_or_else(|_| template.source.clone());
-        let (verb, object) = match &step.action {
-            Action::Package(names) => ("package", names.iter().map(shown).collect::<Vec<_>>().join(" ")),
-            Action::User { name, .. } => ("user", shown(name)),
-            Action::Directory { path, .. } => ("directory", shown(path)),
-            Action::File { path, .. } => ("file", shown(path)),
-            Action::Service { name, .. } => ("service", shown(name)),
-            Action::Run(command) => ("run", shown(command)),
-            Action::Restart(name) => ("restart", shown(name)),
-            Action::Reboot => return "reboot".into(),
-        };
+        let (verb, object) = step.action.words(shown);
+        if object.is_empty() {
+            return verb.into();
+        }
         let short: String = object.trim().chars().take_while(|&c| c != '\n').take(80).collect();
         format!("{verb} {short}{}", if short.len() < object.trim().len() { " ..." } else { "" })
     }
@@ -172,6 +166,11 @@ impl<'a> Applier<'a> {
             }
             Action::Run(command) => shell.succeed(&around.render(command)?, &[]).await.map(|_| Outcome::Changed),
             Action::Restart(name) => self.restart(step, &around.render(name)?).await,
+            Action::Ansible(playbook) => {
+                let variables = playbook.variables(self.role, &around.scope)?;
+                let groups = around.render_all(&playbook.groups)?;
+                ansible::Run { shell: shell.clone(), playbook, variables, groups }.apply(&self.refreshed).await
+            }
             // The connection won't outlive it, so `build` leaves it to its caller.
             Action::Reboot => Ok(Outcome::Changed),
         }

@@ -4,6 +4,7 @@ pub mod benches;
 mod error;
 pub mod leases;
 pub mod pools;
+mod roles;
 pub mod runs;
 pub mod server;
 
@@ -48,6 +49,7 @@ struct Document;
 fn router(app: App) -> Router {
     let api = OpenApiRouter::new()
         .merge(pools::routes())
+        .merge(roles::routes())
         .merge(leases::routes())
         .merge(benches::routes())
         .merge(runs::routes());

@@ -16,6 +16,7 @@ macro_rules! on {
     };
 }
 
+mod ansible;
 mod api;
 mod bad_input;
 mod commands;

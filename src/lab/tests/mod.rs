@@ -1,6 +1,9 @@
 //! Tests of whole labs, written to a folder and read back.
 
+mod explaining;
+mod external;
 mod loading;
+mod playbooks;
 mod problems;
 mod rendering;
 mod versions;
