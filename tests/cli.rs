@@ -49,7 +49,7 @@ fn explain_reads_a_lab_with_no_server() {
     .unwrap();
     let (status, text, _) = benchyard(&dir.path().join("yard/lab"), "explain mine");
     let words = text.split_whitespace().collect::<Vec<_>>().join(" ");
-    assert!(status == 0 && words.contains("nginx: listed by role mine (roles/mine.yml:2)"), "{text}");
+    assert!(status == 0 && words.contains("nginx: listed by role mine roles/mine.yml:2"), "{text}");
     assert!(words.contains("nginx.port = 81 roles/mine.yml:3 overrides 80 recipes/nginx/recipe.yaml:"), "{text}");
     let json: serde_json::Value =
         serde_json::from_str(&benchyard(dir.path(), "explain mine --lab yard --json").1).unwrap();

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use super::client::Client;
 use super::lab::{Reading, lab_in};
 use super::screen::{print, print_json, say};
-use crate::lab::{Assignment, Catalog, ExplainedRecipe, ExplainedStep, Explanation, Variant};
+use crate::lab::{Assignment, Catalog, ExplainedStep, Explanation, RecipeReference, Variant};
 use crate::yaml::did_you_mean;
 
 #[derive(clap::Args)]
@@ -71,7 +71,11 @@ fn lines(explanation: &Explanation) -> Vec<String> {
     lines.extend(description.lines().map(str::to_owned));
     lines.push(if recipes.is_empty() { "\nNo recipes" } else { "\nRecipes, in the order in which they run" }.into());
     for (index, recipe) in recipes.iter().enumerate() {
-        lines.push(format!("{:>3}. {}", index + 1, heading(recipe)));
+        let mut start = format!("{:>3}. {}:", index + 1, recipe.name);
+        for by in &recipe.wanted_by {
+            lines.push(row(format!("{start} {}", reason(by)), &by.at));
+            start = " ".repeat(start.len());
+        }
         lines.extend(recipe.from.iter().map(|from| format!("     from {}@{}/{}", from.git, from.commit, from.path)));
         lines.extend(recipe.steps.iter().flat_map(step));
     }
@@ -91,12 +95,8 @@ fn row(text: String, place: &impl std::fmt::Display) -> String {
     format!("{text:<64}  {place}")
 }
 
-fn heading(recipe: &ExplainedRecipe) -> String {
-    let reasons = recipe.wanted_by.iter().map(|by| {
-        let verb = if by.kind == "role" { "listed" } else { "needed" };
-        format!("{verb} by {} {} ({})", by.kind, by.name, by.at)
-    });
-    format!("{}: {}", recipe.name, reasons.collect::<Vec<_>>().join(", "))
+fn reason(by: &RecipeReference) -> String {
+    format!("{} by {} {}", if by.kind == "role" { "listed" } else { "needed" }, by.kind, by.name)
 }
 
 fn step(step: &ExplainedStep) -> Vec<String> {

@@ -119,7 +119,7 @@ impl Catalog {
     /// What a role expands to and why. The error lists what breaks it.
     pub fn explain(&self, name: &str) -> Option<Result<Explanation>> {
         Some(match self.role(name)? {
-            Ok(role) => Ok(explain::role(&self.library, &role, &self.commit)),
+            Ok(role) => Ok(explain::of_role(&self.library, &role, &self.commit)),
             Err(problems) => {
                 let lines: String = problems.iter().map(|problem| format!("\n  {problem}")).collect();
                 Err(anyhow!("role {name} is broken in the lab:{lines}"))

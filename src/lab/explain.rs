@@ -100,7 +100,7 @@ impl std::fmt::Display for LabLine {
 }
 
 /// `role` was assembled from `library`.
-pub(super) fn role(library: &Library, role: &Role, commit: &str) -> Explanation {
+pub(super) fn of_role(library: &Library, role: &Role, commit: &str) -> Explanation {
     let name = Variant::of(&role.name).role;
     let (roles, recipes) = assemble::expand(library, name, &library.roles.entries[name]);
     let listed = roles.names.iter().zip(&roles.order).map(|(name, file)| ("role", *name, &file.recipes));

@@ -6,11 +6,11 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use git2::{Oid, Repository};
 use parking_lot::{Condvar, Mutex};
 use sha2::{Digest, Sha256};
@@ -156,6 +156,8 @@ impl Repositories {
 
     fn fetch(&self, pin: &Pin) -> Result<()> {
         let bare = Bare { dir: self.copy_of(&pin.address), remote: self.hosts.remote(&pin.address)? };
+        let absent = pin.address.is_local() && !Path::new(&bare.remote.url).exists();
+        ensure!(!absent, "there is nothing at this path; check it");
         bare.create()?;
         bare.signed_in(|repository| {
             let id: Oid = pin.commit.parse()?;

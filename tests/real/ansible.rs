@@ -11,20 +11,24 @@ use crate::yard::{Flavour, Yard};
 const THEIRS: [(&str, &str); 4] = [
     ("plays/site.yml", "\u{feff}- hosts: web:&eu\r\n  gather_facts: false\r\n  become: true\r\n  roles: [motd]\r\n"),
     ("group_vars/web.yml", "greeting: hello"),
-    ("roles/motd/tasks/main.yml", "- template: { src: motd.j2, dest: /tmp/motd }\n  become_user: nobody"),
+    ("roles/motd/tasks/main.yml", "- template: { src: motd.j2, dest: /var/tmp/motd }\n  become_user: nobody"),
     (
         "roles/motd/templates/motd.j2",
         "{{ greeting }} {{ app.port + 1 }} {{ app.motto }} {{ app.key | length }} {{ own }}",
     ),
 ];
 
+/// One build tries it all, because installing Ansible takes most of the time.
 const RECIPE: &str = r#"
 attributes: { app: { port: 80, motto: "{{ 6 * 7 }} it's $5" } }
 steps:
-  - &play { ansible: plays/site.yml, vars: { app: { key: "{{ secrets.KEY }}" } }, secrets: KEY }
-  - { <<: *play, groups: [web, eu] }
-  - { ansible: plays/site.yml, creates: /tmp/motd }
-  - { ansible: last.yml, groups: "{{ group }}", secrets: KEY, user: root, when: group is defined, each_bench: true }
+  - { ansible: plays/site.yml, vars: { app: { key: other } } }
+  - &play { ansible: plays/site.yml, groups: [web, eu], vars: { app: { key: "{{ secrets.KEY }}" } }, secrets: KEY }
+  - *play
+  - { ansible: plays/site.yml, creates: /var/tmp/motd }
+  - { ansible: last.yml, groups: db, retries: 1, only_if: mkdir /only-once }
+  - run: stat -c %U /var/tmp/motd; cat /var/tmp/motd; test ! -e /var/tmp/benchyard-playbook
+  - { ansible: last.yml, groups: web, secrets: KEY, user: daemon, cwd: /, env: { HOME: /tmp } }
 "#;
 
 const LAST: &str = r#"
@@ -32,7 +36,7 @@ const LAST: &str = r#"
   gather_facts: false
   tasks:
     - name: migrate
-      shell: echo "no table for $KEY" >&2; exit 3
+      shell: echo "no table for $(id -un) with $KEY" >&2; exit 3
 "#;
 
 #[test]
@@ -50,12 +54,11 @@ fn a_playbook_from_another_repository_runs_on_the_bench() {
     }
     let commit = yard.git("-C ../theirs rev-parse HEAD");
     let recipe = format!("from: {{ git: {}, commit: {commit} }}{RECIPE}", yard.path("shared").display());
-    let role = |more: &str| format!("image: debian-12\nrecipes: site\nattributes: {{ app: {{ port: 8080 }}, {more} }}");
     yard.push(&[
         ("recipes/site/recipe.yaml", &recipe),
         ("recipes/site/group_vars/all.yml", "own: file"),
         ("recipes/site/last.yml", LAST),
-        ("roles/r.yaml", &role("")),
+        ("roles/r.yaml", "image: debian-12\nrecipes: site\nattributes: { app: { port: 8080 } }"),
     ]);
 
     // The repository turns up later, with no commit to the lab.
@@ -68,21 +71,12 @@ fn a_playbook_from_another_repository_runs_on_the_bench() {
     assert!(explained.out.contains("\"KEY\"") && !explained.out.contains("hunter2"));
     yard.by("explain bsae").exits(1).says("did you mean `base`?");
 
-    assert_eq!(
-        yard.by("run r -- sh -c 'cat /tmp/motd; stat -c \" %U\" /tmp/motd; ls /var/tmp | grep benchyard || true'")
-            .text(),
-        "hello 8081 {{ 6 * 7 }} it's $5 14 file nobody"
-    );
-    assert_eq!(
-        outcomes(&yard, "r"),
-        ["changed", "unchanged", "unchanged"].map(|word| format!("{word} ansible plays/site.yml"))
-    );
-
-    let failure = |group: &str| {
-        yard.push(&[("roles/r.yaml", &role(&format!("group: {group}")))]);
-        yard.by("run r --require-current -- true").exits(125)
-    };
-    let failed = failure("web").says("task `migrate` (last.yml:5) failed").says("| no table for ***");
-    assert!(!(failed.err + &yard.by("logs r").text() + &yard.server_log()).contains("hunter2"));
-    failure("db").says("the bench is not among `hosts: web`");
+    let failed = yard.by("run r -- true").exits(125);
+    let failed = failed.says("task `migrate` (last.yml:5) failed").says("| no table for daemon with ***");
+    let log = yard.by("logs r").text();
+    let words: Vec<_> = outcomes(&yard, "r").iter().map(|step| step.split(' ').next().unwrap().to_owned()).collect();
+    assert_eq!(words, ["changed", "changed", "unchanged", "unchanged", "unchanged", "changed", "failed"], "{log}");
+    assert!(log.contains("retrying after: the bench is not among `hosts: web`"), "{log}");
+    assert!(log.contains("| nobody\n  | hello 8081 {{ 6 * 7 }} it's $5 14 file\n"), "{log}");
+    assert!(!(failed.err + &log + &yard.server_log()).contains("hunter2"));
 }
