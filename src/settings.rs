@@ -1,5 +1,6 @@
 //! `benchyard.yaml`, the server's own settings.
 
+mod git;
 mod provider;
 
 use std::collections::BTreeMap;
@@ -20,6 +21,7 @@ pub struct Settings {
     pub listen: SocketAddr,
     pub data: PathBuf,
     pub lab: Lab,
+    pub git: git::Git,
     pub providers: BTreeMap<String, Provider>,
     pub images: Images,
     pub secrets: BTreeMap<String, RoleSecret>,
@@ -35,6 +37,7 @@ impl Default for Settings {
             listen: ([127, 0, 0, 1], 7070).into(),
             data: "data".into(),
             lab: Lab::default(),
+            git: git::Git::default(),
             providers: [("here".into(), Provider::default())].into(),
             images: Images::default(),
             secrets: BTreeMap::new(),
@@ -221,6 +224,7 @@ impl Settings {
     fn anchor(&mut self, folder: &Path) {
         let anchored = |path: &Path| folder.join(path).components().collect::<PathBuf>();
         self.data = anchored(&self.data);
+        self.git.anchor(folder);
         if self.lab.is_path() {
             self.lab.url = anchored(self.lab.url.as_ref()).display().to_string();
         }
@@ -235,6 +239,7 @@ impl Settings {
     }
 
     fn validate(&self) -> Result<()> {
+        self.git.validate()?;
         ensure!(!self.providers.is_empty(), "`providers` is empty; leave it out to use the local Podman");
         self.providers.iter().try_for_each(|(name, provider)| provider.validate(name))?;
         for (key, span) in [

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use tokio::task::spawn_blocking;
 
-use super::roles::catalog_at;
 use super::{Pool, Refusal};
 use crate::lab::{Catalog, Variant};
 use crate::store::Token;
@@ -32,7 +31,7 @@ impl Pool {
         if let Some(known) = others.lock().get(commit) {
             return Ok(Some(known.clone()));
         }
-        let catalog = Arc::new(catalog_at(&self.lab.mirror, commit).await?);
+        let catalog = Arc::new(self.lab.other_commit(commit).await?);
         Ok(Some(others.lock().entry(commit.into()).or_insert(catalog).clone()))
     }
 }

@@ -10,7 +10,7 @@ use tokio::task::spawn_blocking;
 use tracing::{info, warn};
 
 use super::{Pool, Refusal};
-use crate::lab::{Catalog, Mirror, Problem, Role, Variant};
+use crate::lab::{Catalog, Explanation, Mirror, Problem, Role, Variant};
 use crate::settings::Settings;
 use crate::store::{Snapshot, Store, Terms};
 use crate::yaml::did_you_mean;
@@ -102,9 +102,9 @@ pub struct Lab {
     earlier: Mutex<HashMap<(String, String), Arc<Role>>>,
 }
 
-pub async fn catalog_at(mirror: &Arc<Mirror>, commit: &str) -> Result<Catalog> {
+async fn catalog_at(mirror: &Arc<Mirror>, commit: &str) -> Result<Catalog> {
     let (mirror, commit) = (mirror.clone(), commit.to_owned());
-    spawn_blocking(move || mirror.catalog(&commit)).await?
+    spawn_blocking(move || mirror.catalog_within(&commit, std::time::Duration::from_secs(3))).await?
 }
 
 async fn load(mirror: &Arc<Mirror>, store: &Store, commit: &str, former: Option<&Roles>) -> Result<Arc<Roles>> {
@@ -130,7 +130,8 @@ async fn load(mirror: &Arc<Mirror>, store: &Store, commit: &str, former: Option<
 
 impl Lab {
     pub async fn open(settings: &Settings, store: &Store) -> Result<Lab> {
-        let mirror = Arc::new(Mirror::open(&settings.data.join("lab.git"), settings.lab.remote()?)?);
+        let mirror = Mirror::open(&settings.data.join("lab.git"), settings.lab.remote()?)?;
+        let mirror = Arc::new(mirror.with_hosts(settings.git.clone()));
         // With a copy at hand, a git server that is down doesn't hold up the start.
         let first = mirror.clone();
         let commit = spawn_blocking(move || first.last_fetched().map_or_else(|| first.fetch(), Ok)).await??;
@@ -140,6 +141,12 @@ impl Lab {
 
     pub fn roles(&self) -> Arc<Roles> {
         self.roles.read().clone()
+    }
+
+    /// A commit that a lease has asked for.
+    pub async fn other_commit(&self, commit: &str) -> Result<Catalog> {
+        let (mirror, roles, commit) = (self.mirror.clone(), self.roles(), commit.to_owned());
+        spawn_blocking(move || mirror.catalog_beside(&commit, &roles.catalog)).await?
     }
 
     /// The definition that a snapshot was built from.
@@ -153,7 +160,7 @@ impl Lab {
         }
         let catalog = catalog_at(&self.mirror, &snapshot.lab_commit).await?;
         let found = match Variant::of(&snapshot.role).commit {
-            Some(commit) => catalog.role_from(&catalog_at(&self.mirror, commit).await?, &snapshot.role),
+            Some(commit) => catalog.role_from(&self.other_commit(commit).await?, &snapshot.role),
             None => catalog.role(&snapshot.role),
         };
         let role = found
@@ -174,7 +181,7 @@ impl Pool {
             // The lock goes with the fetch, which goes on even if its caller gives up.
             let (commit, _alone) = spawn_blocking(move || (mirror.fetch(), alone)).await?;
             let commit = commit?;
-            if commit != lab.roles().catalog.commit {
+            if commit != lab.roles().catalog.commit || lab.mirror.retry(&lab.roles().catalog) {
                 let roles = load(&lab.mirror, &self.store, &commit, Some(&lab.roles())).await?;
                 *lab.roles.write() = roles;
                 lab.earlier.lock().clear();
@@ -206,6 +213,14 @@ impl Pool {
         }
         let roles = self.lab.roles();
         roles.get(name).map(drop).ok_or_else(|| roles.unknown(name).into())
+    }
+
+    /// A role as the lab's head defines it.
+    pub async fn explain(&self, role: &str) -> Result<Explanation> {
+        self.require_role(role).await?;
+        let roles = self.lab.roles();
+        let explained = roles.catalog.explain(role).ok_or_else(|| roles.unknown(role))?;
+        explained.map_err(|broken| Refusal::Invalid(broken.to_string()).into())
     }
 
     /// Builds a role anew, while its present snapshot keeps serving.

@@ -6,6 +6,7 @@ mod error;
 pub mod leases;
 pub mod pools;
 pub mod power;
+mod roles;
 pub mod runs;
 pub mod server;
 
@@ -46,6 +47,7 @@ struct Document;
 fn router(app: App) -> Router {
     let api = OpenApiRouter::new()
         .merge(pools::routes())
+        .merge(roles::routes())
         .merge(leases::routes())
         .merge(benches::routes())
         .merge(power::routes())
