@@ -14,6 +14,7 @@ mod port;
 mod process;
 pub mod protocol;
 mod serve;
+mod sftp;
 mod spool;
 
 use std::io;
@@ -34,6 +35,7 @@ pub fn main() -> ExitCode {
     let outcome = match std::env::args().nth(1).as_deref() {
         Some("port") => block_on(listen::on_port()),
         Some("socket") => block_on(listen::on_socket()),
+        Some("sftp") => block_on(sftp::serve()),
         Some("relay") => listen::relay(),
         Some("init") => listen::init(false),
         Some("init-systemd") => listen::init(true),

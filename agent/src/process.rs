@@ -33,6 +33,8 @@ pub struct Process {
     /// Standard input while it is open, and how much of it has been taken.
     input: tokio::sync::Mutex<(Option<AsyncFd<OwnedFd>>, u64)>,
     terminal: Option<OwnedFd>,
+    /// Absent if it never started, or is supervised.
+    group: Option<Pid>,
     up_since: watch::Sender<Option<Instant>>,
     stop: CancellationToken,
     ended: CancellationToken,
@@ -110,16 +112,18 @@ impl Process {
                 }
             }
         }
+        let spawned = command.spawn();
+        let child = spawned.as_ref().ok().filter(|_| !matches!(spec.io, Io::Supervised { .. }));
         let process = Arc::new(Process {
             id: id.into(),
             spool: Spool::default(),
             input: (input, 0).into(),
             terminal,
+            group: child.and_then(|child| Pid::from_raw(child.id()? as i32)),
             up_since: watch::Sender::new(Some(Instant::now())),
             stop: CancellationToken::new(),
             ended: CancellationToken::new(),
         });
-        let spawned = command.spawn();
         match spec.io {
             Io::Supervised { .. } => tokio::spawn(process.clone().supervise(command, spawned?)),
             _ => tokio::spawn(process.clone().watch(spawned, outputs, spec)),
@@ -220,6 +224,28 @@ impl Process {
             *pipe = None;
         }
         Ok(())
+    }
+
+    /// Knows the names that SSH does.
+    pub fn signal(&self, name: &str) -> io::Result<()> {
+        let signal = match name {
+            "ABRT" => Signal::ABORT,
+            "ALRM" => Signal::ALARM,
+            "FPE" => Signal::FPE,
+            "HUP" => Signal::HUP,
+            "ILL" => Signal::ILL,
+            "INT" => Signal::INT,
+            "KILL" => Signal::KILL,
+            "PIPE" => Signal::PIPE,
+            "QUIT" => Signal::QUIT,
+            "SEGV" => Signal::SEGV,
+            "TERM" => Signal::TERM,
+            "USR1" => Signal::USR1,
+            "USR2" => Signal::USR2,
+            _ => return Err(io::Error::other(format!("there is no signal `{name}`"))),
+        };
+        let group = self.group.filter(|_| self.running()).ok_or_else(|| io::Error::other("the process has ended"))?;
+        kill_process_group(group, signal).tried(|| format!("send the signal {name}"))
     }
 
     pub fn resize(&self, size: Window) -> io::Result<()> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 /// Raised when an older agent can no longer serve; snapshots that hold one are then rebuilt.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The name of a VM's virtio-serial port. Short, because libvirt makes a socket's path of it.
 pub const PORT: &str = "benchyard";
@@ -44,6 +44,16 @@ pub enum Request {
         id: String,
         spec: Option<Box<Spec>>,
         offset: u64,
+    },
+    /// As `Attach` with a new id, but the process is stopped once this stream or the connection ends.
+    Hold {
+        id: String,
+        spec: Box<Spec>,
+    },
+    /// Sends the process's group the signal of this name, such as `TERM`.
+    Signal {
+        id: String,
+        name: String,
     },
     /// A body follows: the bytes of standard input from `offset`. Repeats are dropped.
     Input {

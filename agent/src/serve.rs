@@ -62,6 +62,19 @@ impl Agent {
                 let process = process.and_then(|process| process.spool.holds(offset).map(|()| process));
                 proceed(to, process).await?.spool.attach(stream, offset).await
             }
+            Request::Hold { id, spec } => {
+                let process = self.processes.start(&id, *spec);
+                // A task of its own, because this one is dropped with the connection.
+                let (_held, let_go) = tokio::sync::oneshot::channel::<()>();
+                tokio::spawn(async move {
+                    _ = let_go.await;
+                    self.processes.stop(&id).await;
+                });
+                proceed(to, process).await?.spool.attach(stream, 0).await
+            }
+            Request::Signal { id, name } => {
+                reply(to, self.processes.get(&id).and_then(|process| process.signal(&name))).await
+            }
             Request::Input { id, offset, end } => {
                 let bytes = whole_body(to).await?;
                 reply(to, async { self.processes.get(&id)?.write_input(offset, &bytes, end).await }.await).await

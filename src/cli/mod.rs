@@ -12,6 +12,7 @@ mod report;
 mod run;
 mod screen;
 mod serve;
+mod ssh;
 mod upload;
 
 use anyhow::Result;
@@ -61,6 +62,10 @@ enum Command {
     Cp(copy::Copy),
     /// Make ports of a leased bench reachable on this machine's loopback
     Forward(forward::Forward),
+    /// Print the ssh_config with which ssh, scp, rsync and Ansible reach leased benches
+    SshConfig,
+    #[command(hide = true)]
+    SshProxy(ssh::Proxy),
     /// Make a lease last longer
     Extend(lease::Extend),
     /// Give a lease back; its benches are destroyed
@@ -142,12 +147,14 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Exec(exec) => return exec.execute(&client()?).await,
         Command::Shell(shell) => return shell.execute(&client()?).await,
         Command::Report(report) => return report.execute(json),
+        Command::SshProxy(proxy) => return proxy.execute().await,
         Command::Init(init) => init.execute(),
         Command::Serve(serve) => serve.execute(json).await,
         Command::Purge(purge) => purge.execute().await,
         Command::Login(login) => login.execute().await,
         Command::Cp(copy) => copy.execute(&client()?).await,
         Command::Forward(forward) => forward.execute(&client()?).await,
+        Command::SshConfig => ssh::config(&client()?).await,
         Command::Extend(extend) => extend.execute(&client()?, json).await,
         Command::Release { lease } => lease::release(&client()?, &lease, json).await,
         Command::Pools => look::pools(&client()?, json).await,

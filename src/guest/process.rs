@@ -63,6 +63,16 @@ impl Guest {
         Ok(Attachment { stream, offset, acknowledged: offset })
     }
 
+    /// Starts a process that is stopped, and its output dropped, when the attachment or the connection ends.
+    pub async fn hold(&self, id: &str, spec: Spec) -> Result<Attachment> {
+        let stream = self.open(&Request::Hold { id: id.into(), spec: spec.into() }).await?;
+        Ok(Attachment { stream, offset: 0, acknowledged: 0 })
+    }
+
+    pub async fn signal(&self, id: &str, name: &str) -> Result<()> {
+        self.ask(&Request::Signal { id: id.into(), name: name.into() }).await
+    }
+
     /// Runs a process to its end, passing on its output.
     pub async fn execute(&self, spec: Spec, mut output: impl FnMut(&Frame)) -> Result<Exit> {
         let deadline = spec.timeout.map_or(Duration::MAX, |timeout| timeout + PATIENCE);

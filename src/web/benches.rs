@@ -98,7 +98,7 @@ impl Place {
     }
 }
 
-async fn guest(app: &App, reference: &str) -> Reply<Guest> {
+pub(super) async fn guest(app: &App, reference: &str) -> Reply<Guest> {
     let Leased { bench, snapshot } = app.pool.find_bench(reference).await?;
     Ok(app.pool.reach(bench, snapshot).await?)
 }

@@ -6,6 +6,7 @@ pub mod leases;
 pub mod pools;
 pub mod runs;
 pub mod server;
+mod ssh;
 
 use std::sync::Arc;
 
@@ -50,6 +51,7 @@ fn router(app: App) -> Router {
         .merge(pools::routes())
         .merge(leases::routes())
         .merge(benches::routes())
+        .merge(ssh::routes())
         .merge(runs::routes());
     let (api, mut document) =
         OpenApiRouter::with_openapi(<Document as utoipa::OpenApi>::openapi()).nest(API, api).split_for_parts();

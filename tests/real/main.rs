@@ -27,5 +27,6 @@ mod leases;
 mod recipes;
 mod rollouts;
 mod runs;
+mod ssh;
 mod support;
 mod yard;
