@@ -16,6 +16,7 @@ mod report;
 mod run;
 mod screen;
 mod serve;
+mod ssh;
 mod upload;
 
 use anyhow::Result;
@@ -79,6 +80,10 @@ enum Command {
     Reset(power::Bench),
     /// Print what a leased bench wrote to its console
     Console(power::Bench),
+    /// Print the ssh_config with which ssh, scp, rsync and Ansible reach leased benches
+    SshConfig,
+    #[command(hide = true)]
+    SshProxy(ssh::Proxy),
     /// Make a lease last longer
     Extend(lease::Extend),
     /// Give a lease back; its benches are destroyed
@@ -169,6 +174,7 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Exec(exec) => return exec.execute(&client()?).await,
         Command::Shell(shell) => return shell.execute(&client()?).await,
         Command::Report(report) => return report.execute(json),
+        Command::SshProxy(proxy) => return proxy.execute().await,
         Command::Init(init) => init.execute(),
         Command::Explain(explain) => explain.execute(json).await,
         Command::Serve(serve) => serve.execute(json).await,
@@ -187,6 +193,7 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Drain(drain) => drain.execute(&client()?).await,
         Command::Token(tokens) => tokens.execute(&client()?, json).await,
         Command::Quota(quota) => quota.execute(&client()?, json).await,
+        Command::SshConfig => ssh::config(&client()?).await,
         Command::Extend(extend) => extend.execute(&client()?, json).await,
         Command::Release { lease } => lease::release(&client()?, &lease, json).await,
         Command::Pools => look::pools(&client()?, json).await,

@@ -143,10 +143,23 @@ async fn create_lease(
     Ok((StatusCode::CREATED, Json(view(&app.pool, lease))))
 }
 
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+struct Whose {
+    /// Only those of the token's user.
+    mine: Option<bool>,
+}
+
 /// The waiting and active leases, oldest first
-#[utoipa::path(get, path = "/leases", responses((status = OK, body = Vec<LeaseView>)))]
-async fn list_leases(State(app): State<App>) -> Reply<Json<Vec<LeaseView>>> {
-    Ok(Json(app.pool.store.live_leases().await?.into_iter().map(|lease| view(&app.pool, lease)).collect()))
+#[utoipa::path(get, path = "/leases", params(Whose), responses((status = OK, body = Vec<LeaseView>)))]
+async fn list_leases(
+    State(app): State<App>,
+    caller: Caller,
+    Query(whose): Query<Whose>,
+) -> Reply<Json<Vec<LeaseView>>> {
+    let mut leases = app.pool.store.live_leases().await?;
+    leases.retain(|lease| whose.mine != Some(true) || lease.owner == caller.user);
+    Ok(Json(leases.into_iter().map(|lease| view(&app.pool, lease)).collect()))
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -9,6 +9,7 @@ pub mod power;
 mod roles;
 pub mod runs;
 pub mod server;
+mod ssh;
 
 use std::sync::Arc;
 
@@ -50,6 +51,7 @@ fn router(app: App) -> Router {
         .merge(roles::routes())
         .merge(leases::routes())
         .merge(benches::routes())
+        .merge(ssh::routes())
         .merge(power::routes())
         .merge(runs::routes())
         .merge(access::routes());
