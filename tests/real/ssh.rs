@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::io::Write;
-use std::path::Path;
 use std::process::{Command, Stdio};
 
 use crate::support::{Ran, Running, run, until};
@@ -66,6 +65,7 @@ fn commands_and_forwards_behave_as_with_sshd() {
     assert_eq!(sh(&yard, "ssh -F config b head -c 5 < a | wc -c").text(), "5");
     assert_eq!(sh(&yard, r#"ssh -F config -o 'SetEnv A="$x  y"' 1234@b 'echo "$A" $(id -u)'"#).text(), "$x  y 1234");
     assert_eq!(sh(&yard, "echo 'echo $((6 * 7))' | ssh -F config b").text(), "42");
+    sh(&yard, "ssh -F config -c aes128-gcm@openssh.com b true").exits(0);
     sh(&yard, "ssh -F config b 'kill -9 $$'").exits(137);
     sh(&yard, "ssh -F config nobody-here@b true").exits(255).says("no user `nobody-here`");
     sh(&yard, "ssh -F config -s b netconf").exits(255).says("subsystem request failed");
@@ -170,11 +170,11 @@ fn a_stalled_client_holds_little_and_a_gone_one_nothing() {
 
     // Nobody reads this client's output. Each round fills a spool of 16 MiB.
     for _ in 0..6 {
-        let _stalled = Running::start(&mut ssh(&yard, &["b", "exec dd if=/dev/zero bs=64k"]));
+        let stalled = Running::start(&mut ssh(&yard, &["b", "exec dd if=/dev/zero bs=64k"]));
         let written = || number(&yard, "awk '/wchar/ { print $2 }' /proc/$(pidof dd)/io");
         let (_, held) = until("a stall", || (written(), written()), |&(first, then)| first > 15 << 20 && first == then);
         assert!(held < 32 << 20, "{held} bytes are buffered");
-        drop(_stalled);
+        drop(stalled);
         await_no(&yard, "dd");
     }
     until("the spools freed", || number(&yard, agent_kib), |kib| (1..64 << 10).contains(kib));
@@ -222,7 +222,7 @@ fn the_config_holds_no_token_and_serves_later_leases() {
     let yard = busybox(Flavour::Podman);
     let program = yard.path(r#"it's 100%h "odd" #$HOME\"#).join("benchyard");
     fs::create_dir(program.parent().unwrap()).unwrap();
-    run(Command::new("cp").arg("-l").args([benchyard(), Path::new(&program)])).exits(0);
+    run(Command::new("cp").arg("-l").args([benchyard(), &program])).exits(0);
     yard.by("lease r --name git.example.com").exits(0);
     let config = run(at_desk(&yard, program.to_str().unwrap()).arg("ssh-config")).text();
     assert!(config.contains("\nHost *.benchyard b\n") && !config.contains(&yard.token()), "{config}");

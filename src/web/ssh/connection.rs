@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use russh::keys::ssh_key::private::Ed25519Keypair;
 use russh::server::{Auth, ChannelOpenHandle, Config, Handler, Msg, Session};
-use russh::{Channel, ChannelId, Disconnect, Error, Pty, SshId};
+use russh::{Channel, ChannelId, Disconnect, Error, Pty, SshId, cipher};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::{AbortHandle, JoinSet};
 
@@ -40,6 +40,7 @@ fn config() -> Config {
     config.server_id = SshId::Standard("SSH-2.0-Benchyard".into());
     // The API's connection has already shown who the server is, so the key need not last.
     config.keys = vec![Ed25519Keypair::from_seed(&crate::ids::random()).into()];
+    config.preferred.cipher = (&[cipher::CHACHA20_POLY1305, cipher::AES_256_GCM, cipher::AES_128_GCM]).into();
     // Keeps proxies from cutting a quiet connection, and finds a client that has vanished.
     (config.keepalive_interval, config.keepalive_max) = (Some(Duration::from_secs(30)), 10);
     // Each may buffer one window of input.

@@ -1,12 +1,11 @@
 //! A channel to a port on the bench's loopback: `ssh -L` and `-W`.
 
-use std::io;
-
 use anyhow::{Context, Result, ensure};
 use benchyard_agent::frame::CHUNK;
 use russh::server::{ChannelOpenHandle, Msg};
 use russh::{Channel, ChannelMsg, ChannelOpenFailure};
 use tokio::io::{AsyncWriteExt, BufReader};
+use tokio::sync::oneshot;
 
 use crate::guest::{Guest, Stream};
 
@@ -20,33 +19,38 @@ pub async fn serve(channel: Channel<Msg>, reply: ChannelOpenHandle, guest: Guest
     };
     reply.accept().await;
     let ((mut from_client, to_client), (from_bench, mut to_bench)) = (channel.split(), tokio::io::split(inside));
-    // Lasts until the client closes the channel, which it does once both directions have ended.
+    let (input_ended, no_more_input) = oneshot::channel::<()>();
+    // Reads on after the input's end, to see the client close the channel.
     let inward = async {
+        let mut open = Some(input_ended);
         while let Some(message) = from_client.wait().await {
             match message {
-                ChannelMsg::Data { data } => to_bench.write_all(&data).await?,
-                ChannelMsg::Eof => to_bench.shutdown().await?,
+                ChannelMsg::Data { data } if open.is_some() => {
+                    // A bench that has stopped reading may still have sent something.
+                    let written = to_bench.write_all(&data).await;
+                    open.take_if(|_| written.is_err());
+                }
+                ChannelMsg::Eof => {
+                    _ = to_bench.shutdown().await;
+                    open = None;
+                }
                 _ => {}
             }
         }
-        io::Result::Ok(())
     };
     let outward = async {
         let mut writer = std::pin::pin!(to_client.make_writer());
         // A reset is how many programs end a connection.
         _ = tokio::io::copy_buf(&mut BufReader::with_capacity(CHUNK, from_bench), &mut writer).await;
-        _ = to_client.eof().await;
+        to_client.eof().await?;
+        _ = no_more_input.await;
+        to_client.close().await
     };
-    let (mut inward, mut outward) = (std::pin::pin!(inward), std::pin::pin!(outward));
     tokio::select! {
-        ended = &mut inward => match ended {
-            Ok(()) => return,
-            // The bench has stopped reading, but what it sent before that is still due.
-            Err(_) => outward.await,
-        },
-        () = &mut outward => drop(inward.await),
+        () = inward => {}
+        // This fails only once the client has left.
+        _ = outward => {}
     }
-    _ = to_client.close().await;
 }
 
 async fn connect(guest: &Guest, host: &str, port: u32) -> Result<Stream> {
