@@ -124,24 +124,21 @@ impl<'a> Planner<'a> {
             Ok(source) => source,
             Err(obstacle) => return obstacle,
         };
-        if matches!(source, Source::Clone(_)) && build.pool.max.is_some_and(|max| count >= max) {
-            // One that would not do, or is on another provider, stands in the way.
-            let stock = self.stock(role);
-            let Some(&(bench, snapshot)) = stock.spare.last().filter(|_| claim > Claim::Free && stock.leaving == 0)
-            else {
-                stock.leaving = stock.leaving.saturating_sub(1);
-                return Supply::Waits(stock.at_max(role, build));
-            };
-            self.discard(bench, snapshot);
-            return Supply::Coming;
+        let (stock, size) = (self.stock(role), source.size(need));
+        let at_max = matches!(source, Source::Clone(_)) && build.pool.max.is_some_and(|max| count >= max);
+        // For a lease, a spare one is of no use here: it would not do, or is on another provider.
+        if at_max && (claim == Claim::Free || stock.leaving > 0 || stock.spare.is_empty()) {
+            stock.leaving = stock.leaving.saturating_sub(1);
+            return Supply::Waits(stock.at_max(role, build));
         }
-        let size = source.size(need);
         match (self.make_room(site, size, claim), source) {
             (Room::None, _) => Supply::Waits(self.shortage(site, size)),
             (room, Source::Clone(snapshot)) => {
                 self.stock(role).count += 1;
-                if room == Room::Now {
-                    self.create(snapshot);
+                match self.stock(role).spare.last().copied() {
+                    Some((bench, snapshot)) if at_max => self.discard(bench, snapshot),
+                    _ if room == Room::Now && !at_max => self.create(snapshot),
+                    _ => {}
                 }
                 Supply::Coming
             }
