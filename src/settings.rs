@@ -1,5 +1,6 @@
 //! `benchyard.yaml`, the server's own settings.
 
+mod forge;
 mod git;
 mod provider;
 
@@ -13,6 +14,7 @@ use serde::Deserialize;
 
 use crate::lab::Remote;
 use crate::units::{ByteSize, Span};
+pub use forge::{Forge, ForgeKind, Forges};
 pub use provider::{Accelerator, CloneFrom, Provider, ProviderKind, PullPolicy};
 
 #[derive(Debug, Deserialize)]
@@ -22,6 +24,7 @@ pub struct Settings {
     pub data: PathBuf,
     pub lab: Lab,
     pub git: git::Git,
+    pub forges: Forges,
     pub providers: BTreeMap<String, Provider>,
     pub images: Images,
     pub secrets: BTreeMap<String, RoleSecret>,
@@ -38,6 +41,7 @@ impl Default for Settings {
             data: "data".into(),
             lab: Lab::default(),
             git: git::Git::default(),
+            forges: Forges::default(),
             providers: [("here".into(), Provider::default())].into(),
             images: Images::default(),
             secrets: BTreeMap::new(),
@@ -225,6 +229,7 @@ impl Settings {
         let anchored = |path: &Path| folder.join(path).components().collect::<PathBuf>();
         self.data = anchored(&self.data);
         self.git.anchor(folder);
+        self.forges.anchor(folder);
         if self.lab.is_path() {
             self.lab.url = anchored(self.lab.url.as_ref()).display().to_string();
         }
@@ -240,6 +245,7 @@ impl Settings {
 
     fn validate(&self) -> Result<()> {
         self.git.validate()?;
+        self.forges.validate()?;
         ensure!(!self.providers.is_empty(), "`providers` is empty; leave it out to use the local Podman");
         self.providers.iter().try_for_each(|(name, provider)| provider.validate(name))?;
         for (key, span) in [

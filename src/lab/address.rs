@@ -61,6 +61,42 @@ impl Address {
         self.scheme == "file"
     }
 
+    pub fn is_http(&self) -> bool {
+        self.scheme.starts_with("http")
+    }
+
+    pub fn is_ssh(&self) -> bool {
+        self.scheme == "ssh"
+    }
+
+    /// The host's name and port; `None` for a path.
+    pub fn host(&self) -> Option<(&str, u16)> {
+        let (_, usual_port) = SCHEMES.into_iter().find(|(scheme, _)| *scheme == self.scheme)?;
+        let named = self.host.rsplit_once(':').and_then(|(name, port)| Some((name, port.parse().ok()?)));
+        let (name, port) = named.unwrap_or((&self.host, usual_port));
+        Some((name.trim_matches(['[', ']']), port))
+    }
+
+    /// A submodule's URL, which starts at this repository if it begins with `./` or `../`.
+    pub fn join(&self, url: &str) -> Result<Address> {
+        if !url.starts_with("./") && !url.starts_with("../") {
+            return Address::parse(url);
+        }
+        let mut path: Vec<&str> = self.path.iter().map(String::as_str).collect();
+        let start = path.iter().rev().fold(self.url.as_str(), |url, part| {
+            url.trim_end_matches('/').strip_suffix(part).unwrap_or_default()
+        });
+        for part in url.split('/') {
+            match part {
+                "" | "." => {}
+                ".." => ensure!(path.pop().is_some(), "it has more `..` than the repository's address has folders"),
+                part => path.push(part),
+            }
+        }
+        let slash = if start.ends_with(['/', ':']) { "" } else { "/" };
+        Address::parse(&format!("{start}{slash}{}", path.join("/")))
+    }
+
     /// How much of `other` this matches as a prefix, by whole hosts and whole path segments.
     pub fn covers(&self, other: &Address) -> Option<usize> {
         if self.is_local() && other.is_local() {
@@ -72,12 +108,12 @@ impl Address {
         (same_host && within && (self.user.is_none() || self.user == other.user)).then_some(self.path.len())
     }
 
-    fn path_without_git(&self) -> String {
+    pub fn path_without_git(&self) -> String {
         let path = self.path.join("/");
         path.strip_suffix(".git").unwrap_or(&path).to_owned()
     }
 
-    pub(super) fn is_same_repository(&self, other: &Address) -> bool {
+    pub fn is_same_repository(&self, other: &Address) -> bool {
         self.covers(other).and(other.covers(self)).is_some()
     }
 
@@ -185,6 +221,16 @@ mod tests {
             let covers = Address::parse(prefix).unwrap().covers(&Address::parse(url).unwrap());
             assert_eq!(covers.is_some(), expected, "{prefix} {url}");
         }
+    }
+
+    #[test]
+    fn a_relative_url_starts_at_the_repository_and_stays_on_its_host() {
+        let join = |base, url| Address::parse(base).unwrap().join(url).map(|joined| joined.to_string()).ok();
+        assert_eq!(join("https://example.com/a/a/", "../b.git").unwrap(), "https://example.com/a/b.git");
+        assert_eq!(join("git@example.com:a/b.git", "../../c/d").unwrap(), "git@example.com:c/d");
+        assert_eq!(join("/srv/a", "./b").unwrap(), "/srv/a/b");
+        assert_eq!(join("https://example.com/a", "../../example.org/b"), None);
+        assert_eq!(join("git@example.com:a", "../b@example.org:c"), None);
     }
 
     #[test]

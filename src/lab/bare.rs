@@ -81,6 +81,21 @@ impl Bare {
         work(&self.repository()?)
     }
 
+    /// The refs to fetch for a commit: one that points at it, or else all branches and tags.
+    pub fn holders(id: Oid, refs: &[Ref]) -> Vec<Ref> {
+        let tip = refs.iter().find(|(name, tip)| *tip == id && name.starts_with("refs/") && !name.ends_with('}'));
+        let is_head = |(name, _): &&Ref| {
+            ["refs/heads/", "refs/tags/"].iter().any(|start| name.starts_with(start)) && !name.ends_with('}')
+        };
+        tip.map_or_else(|| refs.iter().filter(is_head).cloned().collect(), |tip| vec![tip.clone()])
+    }
+
+    /// Does `work` on what is here, beside any writer.
+    pub fn read<T>(&self, work: impl FnOnce(&Repository) -> Result<T>) -> Result<T> {
+        let _git = libgit::enter();
+        work(&self.repository()?)
+    }
+
     /// Lists the remote's refs, and fetches what is missing of those chosen.
     pub fn download(
         &self,

@@ -36,6 +36,7 @@ mod variant;
 mod version;
 
 pub use address::{Address, Hosts, OwnHosts, real_path};
+pub use bare::{Bare, Ref};
 pub use catalog::Catalog;
 pub use explain::*;
 pub use init::init;

@@ -15,7 +15,7 @@ use git2::{Oid, Repository};
 use parking_lot::{Condvar, Mutex};
 use sha2::{Digest, Sha256};
 
-use super::bare::{Bare, Ref};
+use super::bare::Bare;
 use super::source::{Commit, Source};
 use super::{Address, Catalog, Hosts, libgit};
 
@@ -161,16 +161,8 @@ impl Repositories {
         bare.create()?;
         bare.signed_in(|repository| {
             let id: Oid = pin.commit.parse()?;
-            let holders = |refs: &[Ref]| {
-                let tip =
-                    refs.iter().find(|(name, tip)| *tip == id && name.starts_with("refs/") && !name.ends_with('}'));
-                let is_head = |(name, _): &&Ref| {
-                    ["refs/heads/", "refs/tags/"].iter().any(|start| name.starts_with(start)) && !name.ends_with('}')
-                };
-                Ok(tip.map_or_else(|| refs.iter().filter(is_head).cloned().collect(), |tip| vec![tip.clone()]))
-            };
             if repository.find_commit(id).is_err() {
-                bare.download(repository, holders).map_err(|error| match pin.address.is_local() {
+                bare.download(repository, |refs| Ok(Bare::holders(id, refs))).map_err(|error| match pin.address.is_local() {
                     true => error,
                     false => anyhow!("{error:#} (logins, CAs and proxies go under `git` in the server's settings)"),
                 })?;

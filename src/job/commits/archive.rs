@@ -1,0 +1,169 @@
+//! A commit's files and its submodules' as one tar archive. It has no `.git`, and so no URL and no
+//! credential. Whoever wrote the commit is not trusted with the server. All of it blocks.
+
+use std::ffi::OsStr;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use git2::{Config, Oid, Repository, Tree};
+use tar::{EntryType, Header};
+
+use super::copy::Copy;
+use crate::lab::Address;
+use crate::settings::Settings;
+
+// A few trees that name each other many times unfold without end.
+const MAX_ENTRIES: usize = 2_000_000;
+const MAX_PATH: usize = 4096;
+const MAX_SUBMODULES: usize = 500;
+const MAX_GITMODULES: usize = 1 << 20;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Author {
+    /// Someone who may push to the repository.
+    Member,
+    Stranger,
+}
+
+struct Archive<'a, W: Write> {
+    settings: &'a Settings,
+    author: Author,
+    tar: tar::Builder<W>,
+    entries: usize,
+    bytes: u64,
+}
+
+/// A commit that goes into a folder.
+struct Part {
+    copy: Copy,
+    commit: Oid,
+    folder: PathBuf,
+}
+
+pub fn write(settings: &Settings, copy: &Copy, commit: Oid, author: Author, to: impl Write) -> Result<()> {
+    let mut archive = Archive { settings, author, tar: tar::Builder::new(to), entries: 0, bytes: 0 };
+    copy.need(commit)?;
+    let (mut parts, mut submodules) = (vec![Part { copy: copy.clone(), commit, folder: PathBuf::new() }], 0);
+    while let Some(part) = parts.pop() {
+        let (links, declared) = part.copy.read(|repository| {
+            Ok((archive.add_files(repository, &part)?, declared(repository, part.commit)?))
+        })?;
+        for (path, commit) in links {
+            // As with git, a link that .gitmodules doesn't declare stays an empty folder.
+            let Some((_, url)) = declared.iter().find(|(declared, _)| *declared == path) else { continue };
+            submodules += 1;
+            ensure!(submodules <= MAX_SUBMODULES, "the commit has over {MAX_SUBMODULES} submodules");
+            let folder = part.folder.join(path);
+            let copy = archive.submodule(&part.copy, url, commit);
+            parts.push(Part { copy: copy.with_context(|| format!("cannot get submodule {folder:?}"))?, commit, folder });
+        }
+    }
+    Ok(archive.tar.into_inner()?.flush()?)
+}
+
+/// The path and URL of each submodule in a commit's `.gitmodules`, but for those with `update = none`.
+fn declared(repository: &Repository, commit: Oid) -> Result<Vec<(PathBuf, String)>> {
+    let tree = repository.find_commit(commit)?.tree()?;
+    let Some(entry) = tree.get_name(".gitmodules") else { return Ok(Vec::new()) };
+    let read = || {
+        ensure!(repository.odb()?.read_header(entry.id())?.0 <= MAX_GITMODULES, "it is over 1 MiB");
+        // Unlike a file, a string has no `include` followed.
+        let config = Config::create_from_str(&String::from_utf8_lossy(repository.find_blob(entry.id())?.content()))?;
+        let (mut found, mut entries) = (Vec::new(), config.entries(Some(r"^submodule\..*\.path$"))?);
+        while let Some(entry) = entries.next().transpose()?.filter(|entry| entry.has_value()) {
+            let start = entry.name()?.strip_suffix("path").unwrap_or_default();
+            let value = |key| {
+                let entry = config.get_entry(&format!("{start}{key}")).ok().filter(|entry| entry.has_value())?;
+                entry.value().ok().map(str::to_owned)
+            };
+            if let Some(url) = value("url").filter(|_| value("update").as_deref() != Some("none")) {
+                found.push((entry.value()?.into(), url));
+            }
+        }
+        anyhow::Ok(found)
+    };
+    read().context("cannot read .gitmodules")
+}
+
+impl<W: Write> Archive<'_, W> {
+    fn submodule(&self, parent: &Copy, url: &str, commit: Oid) -> Result<Copy> {
+        let address = parent.address.join(url).context("its URL in .gitmodules is refused")?;
+        if self.author == Author::Member {
+            let copy = Copy::open(self.settings, &address)?;
+            return copy.need(commit).map(|()| copy).with_context(|| format!("cannot fetch {address}"));
+        }
+        let copy = Copy::public(self.settings, &address)?;
+        // The server may reach hosts that are open only because strangers can't.
+        ensure!(
+            address.host() == parent.address.host() || is_used_by(parent, &address)?,
+            "a fork can't bring in {address}, which is on another host; add it on the default branch first"
+        );
+        copy.need(commit).with_context(|| format!("a fork gets only public submodules, and cannot fetch {address}"))?;
+        Ok(copy)
+    }
+
+    /// Returns the paths at which submodules belong, with their commits.
+    fn add_files(&mut self, repository: &Repository, part: &Part) -> Result<Vec<(PathBuf, Oid)>> {
+        let commit = repository.find_commit(part.commit)?;
+        // As in a fresh clone, so that `make` takes nothing that the role built for newer.
+        let now = jiff::Timestamp::now().as_second().unsigned_abs();
+        let (mut links, mut folders): (_, Vec<(PathBuf, Tree<'_>)>) = (Vec::new(), vec![("".into(), commit.tree()?)]);
+        let (objects, limit) = (repository.odb()?, self.settings.runs.max_upload);
+        while let Some((folder, tree)) = folders.pop() {
+            let mut names = std::collections::HashSet::new();
+            for entry in &tree {
+                let (name, id) = (entry.name_bytes(), entry.id());
+                let path = folder.join(OsStr::from_bytes(name));
+                let whole = part.folder.join(&path);
+                // Of two entries with one name, the second could be written through the first.
+                let odd = matches!(name, b"" | b"." | b"..") || name.contains(&b'/') || !names.insert(name.to_vec());
+                ensure!(!odd && !name.eq_ignore_ascii_case(b".git"), "the commit has the forbidden path {whole:?}");
+                ensure!(whole.as_os_str().len() <= MAX_PATH, "the commit has a path of over {MAX_PATH} bytes");
+                self.entries += 1;
+                ensure!(self.entries <= MAX_ENTRIES, "the commit has over {MAX_ENTRIES} files");
+                let mut header = Header::new_gnu();
+                header.set_mtime(now);
+                header.set_size(0);
+                header.set_uid(0);
+                header.set_gid(0);
+                header.set_mode(if entry.filemode() == 0o100644 { 0o644 } else { 0o755 });
+                match entry.filemode() {
+                    0o040000 => folders.push((path, repository.find_tree(id)?)),
+                    0o160000 => links.push((path, id)),
+                    mode => {
+                        self.bytes += objects.read_header(id)?.0 as u64;
+                        ensure!(self.bytes <= limit.0, "the commit is over this server's {limit} (`runs.max_upload`)");
+                        self.add_blob(header, &whole, mode, objects.read(id)?.data())?;
+                        continue;
+                    }
+                }
+                header.set_entry_type(EntryType::Directory);
+                self.tar.append_data(&mut header, whole, io::empty())?;
+            }
+        }
+        Ok(links)
+    }
+
+    fn add_blob(&mut self, mut header: Header, path: &Path, mode: i32, content: &[u8]) -> Result<()> {
+        match mode {
+            0o100644 | 0o100755 => {
+                header.set_size(content.len() as u64);
+                Ok(self.tar.append_data(&mut header, path, content)?)
+            }
+            0o120000 => {
+                header.set_entry_type(EntryType::Symlink);
+                Ok(self.tar.append_link(&mut header, path, OsStr::from_bytes(content))?)
+            }
+            _ => bail!("{path:?} has the unknown mode {mode:o}"),
+        }
+    }
+}
+
+/// Whether a repository's default branch has this submodule.
+fn is_used_by(parent: &Copy, submodule: &Address) -> Result<bool> {
+    let head = parent.resolve("HEAD")?;
+    let declared = parent.read(|repository| declared(repository, head))?;
+    Ok(declared.iter().any(|(_, url)| parent.address.join(url).is_ok_and(|used| used.is_same_repository(submodule))))
+}

@@ -1,0 +1,128 @@
+//! The server's copy of a repository that jobs use. It is made when a commit is first needed.
+//!
+//! Each URL has its own, and another for what forks ask for, so that knowing a private commit's id
+//! lets nobody read it.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, ensure};
+use git2::{Oid, Repository};
+use sha2::{Digest, Sha256};
+
+use super::listing::{Listing, peeled};
+use crate::lab::{Address, Bare, Hosts, Ref, Remote};
+use crate::settings::Settings;
+
+#[derive(Clone)]
+pub struct Copy {
+    pub address: Address,
+    bare: Bare,
+}
+
+fn digest(text: &str) -> String {
+    hex::encode(&Sha256::digest(text)[..16])
+}
+
+impl Copy {
+    pub fn open(settings: &Settings, address: &Address) -> Result<Copy> {
+        let dir = settings.data.join(format!("commits/{}.git", digest(&address.to_string())));
+        Ok(Copy { address: address.clone(), bare: Bare { dir, remote: settings.git.remote(address)? } })
+    }
+
+    /// Holds only what the host gives to someone without a login.
+    pub fn public(settings: &Settings, address: &Address) -> Result<Copy> {
+        ensure!(!address.is_ssh() && !address.is_local(), "a fork gets only public submodules; use an HTTPS URL");
+        let Bare { dir, remote } = Copy::open(settings, address)?.bare;
+        let remote = Remote { ca: remote.ca, proxy: remote.proxy, ..address.plain_remote() };
+        Ok(Copy { address: address.clone(), bare: Bare { dir: dir.with_extension("public.git"), remote } })
+    }
+
+    pub fn remote(&self) -> &Remote {
+        &self.bare.remote
+    }
+
+    /// All other methods block.
+    pub async fn blocking<T: Send + 'static>(&self, work: impl FnOnce(&Copy) -> Result<T> + Send + 'static) -> Result<T> {
+        let copy = self.clone();
+        tokio::task::spawn_blocking(move || work(&copy)).await?
+    }
+
+    pub fn read<T>(&self, work: impl FnOnce(&Repository) -> Result<T>) -> Result<T> {
+        self.bare.read(work)
+    }
+
+    /// Returns all that the remote listed.
+    fn download(&self, choose: impl FnOnce(&[Ref]) -> Vec<Ref>) -> Result<Listing> {
+        // Written after all else, so that a crash leaves no half of a copy in use.
+        let made = self.bare.dir.join("benchyard-made");
+        if !made.exists() {
+            self.bare.create()?;
+            std::fs::write(made, "")?;
+        }
+        self.bare.signed_in(|repository| {
+            let mut listing = Listing::new();
+            let chosen = self.bare.download(repository, |refs| {
+                listing = peeled(refs);
+                Ok(choose(refs))
+            })?;
+            // These tell the host what it need not send next time.
+            for (name, _) in chosen {
+                if let Some(commit) = listing.get(&name).and_then(|id| repository.find_commit(*id).ok()) {
+                    repository.reference(&format!("refs/fetched/{}", digest(&name)), commit.id(), true, "fetched")?;
+                }
+            }
+            Ok(listing)
+        })
+    }
+
+    pub fn list(&self) -> Result<Listing> {
+        self.download(|_| Vec::new())
+    }
+
+    /// Fetches those of these refs that exist, and says where all refs were at that moment.
+    pub fn fetch(&self, names: &BTreeSet<String>) -> Result<Listing> {
+        self.download(|refs| refs.iter().filter(|(name, _)| names.contains(name)).cloned().collect())
+    }
+
+    /// Fetches a commit unless it is here.
+    pub fn need(&self, id: Oid) -> Result<()> {
+        let is_here = || self.read(|repository| Ok(repository.find_commit(id).map(drop)?));
+        if is_here().is_err() {
+            self.download(|refs| Bare::holders(id, refs))?;
+            is_here().ok().with_context(|| format!("no branch or tag has commit {id}; push it"))?;
+        }
+        Ok(())
+    }
+
+    /// Fetches the commit that a branch, a tag, a whole ref's name or a commit's id stands for.
+    pub fn resolve(&self, reference: &str) -> Result<Oid> {
+        if let Some(id) = reference.parse().ok().filter(|_| reference.len() == 40) {
+            return self.need(id).map(|()| id);
+        }
+        let names = ["refs/heads/", "refs/tags/", ""].map(|start| format!("{start}{reference}"));
+        let listing = self.fetch(&names.clone().into())?;
+        let found = names.iter().find_map(|name| listing.get(name).copied());
+        found.with_context(|| format!("there is no branch or tag `{reference}`; write a commit's id in full"))
+    }
+
+    /// The paths that differ between two commits; `None` if the first isn't here to tell.
+    pub fn changed_paths(&self, since: Since, new: Oid) -> Result<Option<Vec<String>>> {
+        self.read(|repository| {
+            let old = match since {
+                Since::Commit(old) => Ok(old),
+                Since::PartingFrom(branch) => repository.merge_base(branch, new),
+            };
+            let Ok(old) = old.and_then(|old| repository.find_commit(old)?.tree()) else { return Ok(None) };
+            let diff = repository.diff_tree_to_tree(Some(&old), Some(&repository.find_commit(new)?.tree()?), None)?;
+            let paths = diff.deltas().filter_map(|delta| Some(delta.new_file().path()?.to_string_lossy().into()));
+            Ok(Some(paths.collect()))
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Since {
+    Commit(Oid),
+    /// The last commit that is also in this one's history.
+    PartingFrom(Oid),
+}

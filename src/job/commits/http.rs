@@ -1,0 +1,52 @@
+//! Connections to git hosts and forges, which stay open between polls.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
+use reqwest::{Certificate, Client, Proxy, Response, redirect};
+
+use crate::lab::Remote;
+
+pub const CONNECT: Duration = Duration::from_secs(15);
+
+/// A CA and a proxy.
+type Route = (Option<PathBuf>, Option<String>);
+
+#[derive(Default)]
+pub struct Clients(Mutex<HashMap<Route, Client>>);
+
+impl Clients {
+    pub fn get(&self, remote: &Remote) -> Result<Client> {
+        let (route, mut clients) = ((remote.ca.clone(), remote.proxy.clone()), self.0.lock());
+        if let Some(client) = clients.get(&route) {
+            return Ok(client.clone());
+        }
+        let mut client = Client::builder()
+            // Some hosts speak git's protocol only to an agent of this name.
+            .user_agent(concat!("git/2.0 (benchyard ", env!("CARGO_PKG_VERSION"), ")"))
+            // Another host would be offered our token.
+            .redirect(redirect::Policy::none())
+            .connect_timeout(CONNECT)
+            .timeout(Duration::from_secs(120));
+        if let Some(ca) = &remote.ca {
+            let bundle = std::fs::read(ca).with_context(|| format!("cannot read `ca` at {}", ca.display()))?;
+            client = client.tls_certs_merge(Certificate::from_pem_bundle(&bundle)?);
+        }
+        if let Some(proxy) = &remote.proxy {
+            client = client.proxy(Proxy::all(proxy).ok().context("`proxy` under `git` is not a URL")?);
+        }
+        Ok(clients.entry(route).or_insert(client.build()?).clone())
+    }
+}
+
+pub async fn body(mut answer: Response, limit: usize) -> Result<Vec<u8>> {
+    let mut body = Vec::new();
+    while let Some(chunk) = answer.chunk().await? {
+        ensure!(body.len() + chunk.len() <= limit, "the answer is over {} MiB", limit >> 20);
+        body.extend_from_slice(&chunk);
+    }
+    Ok(body)
+}
