@@ -87,6 +87,7 @@ id!(BenchId, "bench", "b-");
 id!(LeaseId, "lease", "l-");
 id!(RunId, "run", "r-");
 id!(ProcessId, "process", "p-");
+id!(MessageId, "message", "m-");
 
 #[cfg(test)]
 mod tests {

@@ -144,3 +144,27 @@ CREATE TABLE test_details (
     details  TEXT NOT NULL,
     PRIMARY KEY (run, position)
 );
+
+-- Messages to the outside, each written in the transaction of what it reports.
+CREATE TABLE outbox (
+    id          TEXT PRIMARY KEY,
+    position    BIGINT NOT NULL,
+    kind        TEXT NOT NULL,
+    destination TEXT NOT NULL,
+    -- A destination's messages on one topic leave in order.
+    topic       TEXT NOT NULL,
+    about       TEXT NOT NULL,
+    body        TEXT NOT NULL,
+    state       TEXT NOT NULL,
+    attempts    BIGINT NOT NULL DEFAULT 0,
+    retry_at    BIGINT NOT NULL,
+    -- Until then its destination gets no message at all.
+    hold_until  BIGINT NOT NULL DEFAULT 0,
+    error       TEXT,
+    created_at  BIGINT NOT NULL,
+    finished_at BIGINT
+);
+CREATE INDEX outbox_by_position ON outbox (position);
+CREATE INDEX outbox_by_turn ON outbox (state, destination, retry_at, position);
+CREATE INDEX outbox_by_topic ON outbox (state, destination, topic, position);
+CREATE INDEX outbox_by_hold ON outbox (destination, hold_until);

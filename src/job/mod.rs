@@ -5,6 +5,8 @@ mod collect;
 mod drive;
 mod folder;
 mod log;
+mod notify;
+pub mod outbox;
 mod outcomes;
 mod request;
 mod verdict;
@@ -57,6 +59,7 @@ impl Runs {
         let folders = RunFolders::open(&pool.settings.data, &unfinished)?;
         let runs = Arc::new(Runs { pool, folders, live: Mutex::default() });
         unfinished.into_iter().for_each(|run| runs.launch(run));
+        runs.pool.spawn(runs.clone().deliver_for_ever());
         Ok(runs)
     }
 

@@ -6,6 +6,7 @@ mod columns;
 mod hand_over;
 mod installation;
 mod leases;
+mod outbox;
 mod phases;
 mod runs;
 mod snapshots;
@@ -21,6 +22,7 @@ use sqlx::{Any, AnyPool, Executor};
 pub use benches::{Bench, BenchState};
 pub use hand_over::Terms;
 pub use leases::{Lease, LeaseState, NameTaken, NewLease, Slot};
+pub use outbox::{Attempt, Message, MessageKind, MessageState, NewMessage};
 pub use phases::Phase;
 pub use runs::{LeaseFate, Run, RunState};
 pub use snapshots::{Snapshot, SnapshotState};
@@ -34,6 +36,7 @@ pub struct Store {
     readers: AnyPool,
     /// One connection: SQLite has one writer, and a queue is faster than its busy-waiting.
     writer: AnyPool,
+    enqueued: std::sync::Arc<tokio::sync::Notify>,
 }
 
 impl Store {
@@ -56,7 +59,7 @@ impl Store {
         let open = async {
             let writer = connect(1).await?;
             sqlx::migrate!("migrations/sqlite").run(&writer).await?;
-            anyhow::Ok(Store { readers: connect(4).await?, writer })
+            anyhow::Ok(Store { readers: connect(4).await?, writer, enqueued: Default::default() })
         };
         open.await.with_context(|| format!("cannot open the database {}", file.display()))
     }

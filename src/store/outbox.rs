@@ -1,0 +1,177 @@
+//! The outbox. What a message's body holds is JSON that `job` defines.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use sqlx::{query, query_as};
+
+use super::{Store, Transaction};
+use crate::ids::MessageId;
+use crate::moment::Moment;
+
+/// Who delivers a message, and so what its body is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum MessageKind {
+    Notice,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum MessageState {
+    Waiting,
+    Sent,
+    /// Given up.
+    Failed,
+    /// A newer one made it pointless before it left.
+    Replaced,
+}
+
+/// No field may hold a secret: name the setting, and read it when delivering.
+#[derive(Clone, Debug)]
+pub struct NewMessage {
+    pub kind: MessageKind,
+    /// Each gets one message at a time, and none waits for another.
+    pub destination: String,
+    /// A destination's messages on one topic leave in order.
+    pub topic: String,
+    /// Whether it makes the waiting messages on its topic pointless.
+    pub replaces: bool,
+    /// One line for whoever lists the outbox.
+    pub about: String,
+    pub body: String,
+}
+
+#[derive(Clone, Debug, sqlx::FromRow)]
+pub struct Message {
+    pub id: MessageId,
+    pub kind: MessageKind,
+    pub destination: String,
+    pub about: String,
+    pub body: String,
+    pub state: MessageState,
+    #[sqlx(try_from = "i64")]
+    pub attempts: u32,
+    pub retry_at: Moment,
+    pub error: Option<String>,
+    pub created_at: Moment,
+    pub finished_at: Option<Moment>,
+}
+
+/// What came of trying to deliver a message.
+#[derive(Debug, PartialEq)]
+pub enum Attempt {
+    Sent,
+    Again { error: String, at: Moment, hold_until: Moment },
+    Failed { error: String },
+}
+
+impl Store {
+    /// The message leaves if, and only if, `tx` commits.
+    pub(super) async fn enqueue(&self, tx: &mut Transaction, message: &NewMessage) -> Result<MessageId> {
+        let (id, now) = (MessageId::random(), Moment::now());
+        if message.replaces {
+            query("UPDATE outbox SET state = 'replaced', finished_at = $3 WHERE state = 'waiting' AND destination = $1 AND topic = $2")
+                .bind(&message.destination)
+                .bind(&message.topic)
+                .bind(now)
+                .execute(&mut **tx)
+                .await?;
+        }
+        query(
+            "INSERT INTO outbox (id, position, kind, destination, topic, about, body, state, retry_at, created_at)
+             VALUES ($1, (SELECT COALESCE(MAX(position), 0) + 1 FROM outbox), $2, $3, $4, $5, $6, 'waiting', $7, $7)",
+        )
+        .bind(id)
+        .bind(message.kind)
+        .bind(&message.destination)
+        .bind(&message.topic)
+        .bind(&message.about)
+        .bind(&message.body)
+        .bind(now)
+        .execute(&mut **tx)
+        .await?;
+        self.enqueued.notify_one();
+        Ok(id)
+    }
+
+    /// For a message that reports no other write.
+    pub async fn post(&self, message: &NewMessage) -> Result<MessageId> {
+        let mut tx = self.begin().await?;
+        let id = self.enqueue(&mut tx, message).await?;
+        tx.commit().await?;
+        Ok(id)
+    }
+
+    /// Returns when there may be a new message.
+    pub async fn enqueued(&self) {
+        self.enqueued.notified().await;
+    }
+
+    /// Each destination's next message, and when it may leave.
+    pub async fn next_messages(&self) -> Result<Vec<(Message, Moment)>> {
+        // On the writer, which is free only once the transaction that woke us has ended.
+        let holds: Vec<(String, Moment)> = query_as(
+            "SELECT destination, (SELECT MAX(hold_until) FROM outbox WHERE destination = live.destination)
+             FROM (SELECT DISTINCT destination FROM outbox WHERE state = 'waiting') AS live",
+        )
+        .fetch_all(&self.writer)
+        .await?;
+        let mut next = Vec::new();
+        for (destination, hold_until) in holds {
+            let first: Option<Message> = query_as(
+                "SELECT * FROM outbox AS this WHERE state = 'waiting' AND destination = $1 AND NOT EXISTS (
+                     SELECT 1 FROM outbox WHERE state = 'waiting' AND destination = $1 AND topic = this.topic AND position < this.position
+                 ) ORDER BY retry_at, position LIMIT 1",
+            )
+            .bind(destination)
+            .fetch_optional(&self.readers)
+            .await?;
+            next.extend(first.map(|message| {
+                let due = message.retry_at.max(hold_until);
+                (message, due)
+            }));
+        }
+        Ok(next)
+    }
+
+    pub async fn record_attempt(&self, id: MessageId, attempt: &Attempt) -> Result<()> {
+        let (now, never) = (Moment::now(), Moment::default());
+        let (state, error, retry_at, hold_until) = match attempt {
+            Attempt::Sent => (MessageState::Sent, None, now, never),
+            Attempt::Again { error, at, hold_until } => (MessageState::Waiting, Some(error), *at, *hold_until),
+            Attempt::Failed { error } => (MessageState::Failed, Some(error), now, never),
+        };
+        // One that was replaced on its way stays so, but what its destination asked for counts.
+        query(
+            "UPDATE outbox SET state = CASE state WHEN 'waiting' THEN $2 ELSE state END, attempts = attempts + 1, error = $3,
+                 retry_at = $4, hold_until = $5, finished_at = COALESCE(finished_at, $6) WHERE id = $1",
+        )
+        .bind(id)
+        .bind(state)
+        .bind(error.cloned())
+        .bind(retry_at)
+        .bind(hold_until)
+        .bind((state != MessageState::Waiting).then_some(now))
+        .execute(&self.writer)
+        .await?;
+        Ok(())
+    }
+
+    pub async fn message(&self, id: MessageId) -> Result<Option<Message>> {
+        Ok(query_as("SELECT * FROM outbox WHERE id = $1").bind(id).fetch_optional(&self.readers).await?)
+    }
+
+    /// Newest first.
+    pub async fn messages(&self, only_undelivered: bool, limit: u32) -> Result<Vec<Message>> {
+        let select = match only_undelivered {
+            true => "SELECT * FROM outbox WHERE state IN ('waiting', 'failed') ORDER BY position DESC LIMIT $1",
+            false => "SELECT * FROM outbox ORDER BY position DESC LIMIT $1",
+        };
+        Ok(query_as(select).bind(i64::from(limit)).fetch_all(&self.readers).await?)
+    }
+
+    pub async fn forget_messages(&self, finished_before: Moment) -> Result<()> {
+        query("DELETE FROM outbox WHERE finished_at < $1").bind(finished_before).execute(&self.writer).await?;
+        Ok(())
+    }
+}
