@@ -1,6 +1,7 @@
 //! `benchyard.yaml`, the server's own settings.
 
 mod git;
+mod notify;
 mod provider;
 
 use std::collections::BTreeMap;
@@ -19,6 +20,8 @@ pub use provider::{Accelerator, CloneFrom, Provider, ProviderKind, PullPolicy};
 #[serde(deny_unknown_fields, default)]
 pub struct Settings {
     pub listen: SocketAddr,
+    /// The server's address for others, in links.
+    pub public_url: Option<String>,
     pub data: PathBuf,
     pub lab: Lab,
     pub git: git::Git,
@@ -35,6 +38,7 @@ impl Default for Settings {
     fn default() -> Self {
         Settings {
             listen: ([127, 0, 0, 1], 7070).into(),
+            public_url: None,
             data: "data".into(),
             lab: Lab::default(),
             git: git::Git::default(),
