@@ -107,22 +107,44 @@ CREATE INDEX slots_by_name ON slots (name);
 CREATE TABLE runs (
     id          TEXT PRIMARY KEY,
     job         TEXT,
-    lease       TEXT NOT NULL REFERENCES leases (id),
+    -- The job's matrix cell, in words.
+    cell        TEXT NOT NULL,
+    -- The first of the runs that one event started.
+    batch       TEXT NOT NULL,
+    cause       TEXT,
+    -- The observed subject that started it.
+    lane        TEXT,
+    -- It waits for approval.
+    held        BIGINT NOT NULL,
+    -- Why it is to be cancelled.
+    cancelled   TEXT,
+    -- Null while a job's run waits for its turn.
+    lease       TEXT REFERENCES leases (id),
     slot        BIGINT NOT NULL,
     -- What it started on; a reset gives the slot another.
     bench       TEXT,
     snapshot    TEXT REFERENCES snapshots (id),
     state       TEXT NOT NULL,
     request     TEXT NOT NULL,
-    -- The result files that were there before the command started.
-    stale_files TEXT,
+    -- How far its steps are.
+    progress    TEXT,
     summary     TEXT,
     created_at  BIGINT NOT NULL,
     started_at  BIGINT,
     finished_at BIGINT
 );
-CREATE INDEX runs_by_state ON runs (state);
+CREATE INDEX runs_by_state ON runs (state, job);
 CREATE INDEX runs_by_age ON runs (created_at);
+CREATE INDEX runs_by_job ON runs (job, created_at);
+CREATE INDEX runs_by_batch ON runs (batch);
+
+-- What each job last saw of a ref, a package or a schedule.
+CREATE TABLE observed (
+    job     TEXT NOT NULL,
+    subject TEXT NOT NULL,
+    value   TEXT NOT NULL,
+    PRIMARY KEY (job, subject)
+);
 
 -- The id is a hash of suite and name.
 CREATE TABLE test_names (

@@ -54,7 +54,7 @@ impl Driver<'_> {
     async fn drive(&self) {
         let outcome = tokio::select! {
             performed = self.perform() => performed.unwrap_or_else(|error| without_results(Ending::Fault(format!("{error:#}")))),
-            () = self.live.cancel.cancelled() => without_results(Ending::Cancelled("the run was cancelled".into())),
+            why = self.live.cancellation() => without_results(Ending::Cancelled(why)),
             () = self.silence() => without_results(Ending::Cancelled("its client stopped sending heartbeats".into())),
         };
         if !matches!(outcome.0, Ending::Exited(_)) && !self.order.owns_lease {
@@ -71,7 +71,7 @@ impl Driver<'_> {
     }
 
     async fn stop_command(&self) -> Result<()> {
-        let leased = self.runs.pool.lease_by_id(self.run.lease).await?.leased(self.run.slot)?;
+        let leased = self.runs.pool.lease_by_id(self.run.lease.context("no lease")?).await?.leased(self.run.slot)?;
         Ok(self.runs.pool.reach(leased).await?.stop(&self.run.id.to_string()).await?)
     }
 
@@ -89,9 +89,9 @@ impl Driver<'_> {
 
     async fn perform(&self) -> Result<Outcome> {
         let pool = &self.runs.pool;
-        let mut changes = pool.lease_changes.subscribe(self.run.lease);
+        let mut changes = pool.lease_changes.subscribe(self.run.lease.context("no lease")?);
         let leased = loop {
-            let lease = pool.lease_by_id(self.run.lease).await?;
+            let lease = pool.lease_by_id(self.run.lease.context("no lease")?).await?;
             if lease.state != LeaseState::Waiting {
                 break self.bench_in(&lease, self.run.bench)?;
             }
@@ -100,7 +100,7 @@ impl Driver<'_> {
         let lease_ends = async {
             loop {
                 changes.fired().await;
-                self.bench_in(&pool.lease_by_id(self.run.lease).await?, Some(leased.bench))
+                self.bench_in(&pool.lease_by_id(self.run.lease.context("no lease")?).await?, Some(leased.bench))
                     .context("the run lost its bench")?;
             }
         };
@@ -113,7 +113,7 @@ impl Driver<'_> {
 
     async fn work(&self, leased: Leased) -> Result<Outcome> {
         let Driver { runs, run, order, .. } = *self;
-        let (stale, started) = match (&run.stale_files, run.started_at) {
+        let (stale, started) = match (&run.progress, run.started_at) {
             (Some(stale), Some(started)) => (serde_json::from_str(stale)?, started),
             _ => {
                 while order.upload && !runs.folders.upload(run.id).exists() {
@@ -126,10 +126,9 @@ impl Driver<'_> {
                 let prepared = timeout(TRANSFER, self.on_bench(leased, prepare)).await;
                 let stale = prepared.context("the bench did not take the upload within half an hour")??;
                 let now = Moment::now();
-                runs.pool
-                    .store
-                    .start_run(run.id, (leased.bench, leased.snapshot), &serde_json::to_string(&stale)?, now)
-                    .await?;
+                let mut tx = runs.pool.store.begin().await?;
+                runs.pool.store.advance_run(&mut tx, run.id, (leased.bench, leased.snapshot), &serde_json::to_string(&stale)?).await?;
+                tx.commit().await?;
                 (stale, now)
             }
         };
@@ -244,12 +243,21 @@ impl Driver<'_> {
             Ok(serde_json::to_string(&Summary { exit_code: Some(status), reason: reason.clone(), notes, tests, kept })?)
         };
         let stored: Vec<_> = results.report.tests.into_iter().map(outcomes::to_stored).collect();
-        while let Err(error) = pool.store.finish_run(run, state, fate, &stored, summary).await {
+        let store = || async {
+            let mut tx = pool.store.begin().await?;
+            if let Some(run) = pool.store.finish_run(&mut tx, run, state, fate, &stored, summary).await? {
+                self.runs.announce(&mut tx, &run).await?;
+                tx.commit().await?;
+            }
+            anyhow::Ok(())
+        };
+        while let Err(error) = store().await {
             error!(run = %run.id, "cannot store a verdict: {error:#}");
             tokio::time::sleep(Duration::from_secs(2)).await;
         }
         info!(run = %run.id, ?state, status, reason, "finished");
-        match pool.lease_by_id(run.lease).await {
+        let Some(lease) = run.lease else { return };
+        match pool.lease_by_id(lease).await {
             Ok(lease) if lease.state != LeaseState::Active => pool.ended(&lease),
             _ => pool.wake(),
         }

@@ -1,15 +1,20 @@
 //! Runs: lease, upload, run, collect, recycle. The server drives each one, so a run outlives both
 //! its client's connection and the server's own restart.
 
+mod cause;
 mod collect;
 mod drive;
 mod folder;
+mod hooks;
 mod log;
 mod notify;
 pub mod outbox;
 mod outcomes;
+mod queue;
 mod request;
+mod schedule;
 mod verdict;
+mod watch;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -18,15 +23,16 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 use tokio::io::AsyncRead;
-use tokio::sync::{Notify, watch};
-use tokio_util::sync::CancellationToken;
+use tokio::sync::Notify;
+use tokio::sync::watch::Sender;
 
 use crate::ids::RunId;
-use crate::moment::Moment;
-use crate::pool::{LeaseRequest, Pool, Refusal};
+use crate::pool::{LeaseRequest, Pool, Refusal, Signals};
 use crate::store::{LeaseState, Run, RunState, Token};
+pub use cause::{Cause, Commit, Event, Package, Upstream};
 pub use folder::{RunFile, RunFolders, inside};
 pub use outcomes::TestOutcome;
+pub use queue::Observation;
 pub use request::{Order, RunRequest, check_command};
 pub use verdict::{ERRORED, Summary};
 
@@ -40,16 +46,31 @@ pub struct Runs {
     pool: Arc<Pool>,
     pub folders: RunFolders,
     live: Mutex<HashMap<RunId, Arc<Live>>>,
+    /// Fires when a job's waiting runs may have their turn.
+    turns: Signals<String>,
+    watch_errors: Mutex<watch::WatchErrors>,
 }
 
 /// A run that is being driven.
 #[derive(Default)]
 struct Live {
-    cancel: CancellationToken,
+    /// Why it is to be cancelled.
+    cancelled: Sender<Option<String>>,
     heartbeat: Notify,
     uploaded: Notify,
     /// Fires when the log grows, and turns true once the verdict is stored.
-    over: watch::Sender<bool>,
+    over: Sender<bool>,
+}
+
+impl Live {
+    fn cancel(&self, why: &str) {
+        self.cancelled.send_modify(|reason| _ = reason.get_or_insert(why.into()));
+    }
+
+    async fn cancellation(&self) -> String {
+        let mut reasons = self.cancelled.subscribe();
+        reasons.wait_for(Option::is_some).await.ok().and_then(|why| why.clone()).unwrap_or_default()
+    }
 }
 
 impl Runs {
@@ -57,8 +78,9 @@ impl Runs {
     pub async fn open(pool: Arc<Pool>) -> Result<Arc<Runs>> {
         let unfinished = pool.store.unfinished_runs().await?;
         let folders = RunFolders::open(&pool.settings.data, &unfinished)?;
-        let runs = Arc::new(Runs { pool, folders, live: Mutex::default() });
+        let runs = Arc::new(Runs { pool, folders, live: Mutex::default(), turns: Signals::default(), watch_errors: Mutex::default() });
         unfinished.into_iter().for_each(|run| runs.launch(run));
+        runs.watch();
         runs.pool.spawn(runs.clone().deliver_for_ever());
         Ok(runs)
     }
@@ -99,21 +121,7 @@ impl Runs {
                 (Some(new), id, last)
             }
         };
-        let run = Run {
-            id: RunId::random(),
-            job: None,
-            lease,
-            slot,
-            bench: None,
-            snapshot: None,
-            state: RunState::Queued,
-            request: serde_json::to_string(&order)?,
-            stale_files: None,
-            summary: None,
-            created_at: Moment::now(),
-            started_at: None,
-            finished_at: None,
-        };
+        let run = Run { lease: Some(lease), ..Run::new(slot, serde_json::to_string(&order)?) };
         self.folders.put_spec(run.id, &spec)?;
         let opened = self.pool.store.open_run(&run, new_lease.as_ref(), &self.pool.terms()).await;
         opened.inspect_err(|_| self.folders.clear_pending(run.id))?;
@@ -129,7 +137,10 @@ impl Runs {
     /// For a caller who means to steer it.
     pub async fn own(&self, caller: &Token, id: RunId) -> Result<Run> {
         let run = self.get(id).await?;
-        caller.may_use(&self.pool.lease_by_id(run.lease).await?)?;
+        // A job's runs are everybody's.
+        if let Some(lease) = run.lease.filter(|_| run.job.is_none()) {
+            caller.may_use(&self.pool.lease_by_id(lease).await?)?;
+        }
         Ok(run)
     }
 
@@ -156,7 +167,7 @@ impl Runs {
     /// Returns once the run is over. One that has its verdict already keeps it.
     pub async fn cancel(&self, id: RunId) -> Result<Run> {
         if let Some(live) = self.live(id) {
-            live.cancel.cancel();
+            live.cancel("the run was cancelled");
             live.over.subscribe().wait_for(|over| *over).await?;
         }
         self.get(id).await

@@ -7,8 +7,9 @@ use anyhow::{Result, bail, ensure};
 use benchyard_agent::protocol::Spec;
 use serde::{Deserialize, Serialize};
 
-use super::{WORK, inside};
-use crate::lab::Variant;
+use super::WORK;
+use crate::ids::SnapshotId;
+use crate::lab::{Cell, Job, Variant, tidy_glob};
 use crate::pool::{Pool, Refusal};
 use crate::store::{Lease, Priority, Run};
 use crate::units::Span;
@@ -82,9 +83,31 @@ pub struct Order {
     pub timeout: Span,
     pub heartbeat: bool,
     pub link: Option<String>,
+    /// As it was when the run was queued.
+    pub job: Option<Job>,
+    pub cell: Cell,
+    /// What the benches of the run that this repeats were made from.
+    pub like: Vec<SnapshotId>,
 }
 
 impl Order {
+    pub(super) fn of_job(job: &Job, cell: Cell) -> Order {
+        Order {
+            command: Vec::new(),
+            owns_lease: true,
+            upload: false,
+            results: job.results.clone(),
+            artifacts: job.artifacts.clone(),
+            keep_on_failure: job.keep.map(|keep| keep.span),
+            timeout: job.timeout,
+            heartbeat: false,
+            link: None,
+            job: Some(job.clone()),
+            cell,
+            like: Vec::new(),
+        }
+    }
+
     pub fn of(run: &Run) -> Result<Order> {
         Ok(serde_json::from_str(&run.request)?)
     }
@@ -109,16 +132,7 @@ pub fn check_command<'a>(command: &[String], env: impl IntoIterator<Item = (&'a 
 
 fn check_globs(globs: &[String]) -> Result<Vec<String>> {
     ensure!(globs.len() <= MAX_GLOBS, invalid(format!("a run takes at most {MAX_GLOBS} globs of each kind")));
-    let check = |glob: &String| {
-        let relative = glob.strip_prefix(WORK).and_then(|rest| rest.strip_prefix('/')).unwrap_or(glob);
-        let leaves =
-            || invalid(format!("`{glob}` leaves the working folder {WORK}; have the command copy the files into it"));
-        let tidy = inside(relative).ok_or_else(leaves)?.display().to_string();
-        benchyard_agent::files::matcher(&tidy)
-            .map_err(|error| invalid(format!("`{glob}` is not a glob: {}", error.kind())))?;
-        Ok(if tidy.is_empty() { "**".into() } else { tidy })
-    };
-    globs.iter().map(check).collect()
+    Ok(globs.iter().map(|glob| tidy_glob(glob).map_err(invalid)).collect::<Result<_, _>>()?)
 }
 
 impl RunRequest {
@@ -156,6 +170,9 @@ impl RunRequest {
             timeout: self.timeout,
             heartbeat: self.heartbeat,
             link: self.link.clone(),
+            job: None,
+            cell: Cell::new(),
+            like: Vec::new(),
         };
         let env = self.env.clone().into_iter().chain(self.secret_env.clone()).collect();
         Ok((

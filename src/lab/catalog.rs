@@ -14,7 +14,7 @@ use super::graph::Walk;
 use super::library::Library;
 use super::repositories::{self, Fetching, Lookup, Pins, Repositories};
 use super::source::{Source, WorkingFolder};
-use super::{Explanation, Hosts, OwnHosts, Problem, Role, Variant, explain};
+use super::{CheckedJob, Explanation, Hosts, OwnHosts, Problem, Role, Variant, explain, job};
 
 pub struct Catalog {
     /// Empty for a working folder.
@@ -23,6 +23,7 @@ pub struct Catalog {
     roles: BTreeMap<String, Assembled>,
     /// Each [`Variant`] that was asked for; all pairs would be too many to assemble ahead.
     variants: Mutex<HashMap<String, Assembled>>,
+    jobs: BTreeMap<String, CheckedJob>,
     problems: Vec<Problem>,
     pins: Pins,
 }
@@ -70,8 +71,10 @@ impl Catalog {
         let of_roles = roles.values().filter_map(|role| role.as_ref().err()).flatten();
         let mut problems = recipes.problems;
         problems.extend(of_images.chain(of_roles).chain(&library.strays).cloned());
+        let jobs = job::link(&library.jobs);
+        problems.extend(jobs.values().filter_map(|job| job.as_ref().err()).flatten().cloned());
         let (problems, pins) = (assemble::tidy(problems), lookup.pins());
-        Ok(Self { commit, library, roles, variants: Mutex::default(), problems, pins })
+        Ok(Self { commit, library, roles, variants: Mutex::default(), jobs, problems, pins })
     }
 
     pub(super) fn pins(&self) -> &Pins {
@@ -91,6 +94,11 @@ impl Catalog {
     /// In alphabetical order, broken roles included.
     pub fn role_names(&self) -> impl Iterator<Item = &str> {
         self.library.roles.names()
+    }
+
+    /// Each job, or the problems that break it.
+    pub fn jobs(&self) -> &BTreeMap<String, CheckedJob> {
+        &self.jobs
     }
 
     /// In alphabetical order, broken images included.

@@ -1,4 +1,4 @@
-//! Finds the lab's images, recipes and roles, and reads each one once.
+//! Finds the lab's images, recipes, roles and jobs, and reads each one once.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 use super::fields::{Field, Report};
+use super::job::{self, JobFile};
 use super::node::{self, Name};
 use super::recipe::{self, RecipeFile};
 use super::repositories::Lookup;
@@ -52,6 +53,7 @@ pub struct Library {
     pub images: Shelf<Arc<Image>>,
     pub recipes: Shelf<RecipeFile>,
     pub roles: Shelf<RoleFile>,
+    pub jobs: Shelf<JobFile>,
     /// Problems of files that define nothing, and so break no role.
     pub strays: Vec<Problem>,
 }
@@ -60,12 +62,11 @@ impl Library {
     pub fn load(source: &dyn Source, lookup: &Lookup<'_>) -> Result<Self> {
         let files = Files::new(source);
         let mut loader = Loader { files: &files, strays: Vec::new() };
-        Ok(Self {
-            images: loader.shelf("image", |name, root| image::read(name, root).map(Arc::new))?,
-            recipes: loader.shelf("recipe", |name, root| recipe::read(name, root, &files, lookup))?,
-            roles: loader.shelf("role", |_, root| role::read(root))?,
-            strays: loader.strays,
-        })
+        let images = loader.shelf("image", |name, root| image::read(name, root).map(Arc::new))?;
+        let recipes = loader.shelf("recipe", |name, root| recipe::read(name, root, &files, lookup))?;
+        let roles = loader.shelf("role", |_, root| role::read(root))?;
+        let jobs = loader.shelf("job", |name, root| job::read(name, root, &roles, &images))?;
+        Ok(Self { images, recipes, roles, jobs, strays: loader.strays })
     }
 }
 

@@ -95,6 +95,7 @@ impl Roles {
 pub struct Lab {
     pub mirror: Arc<Mirror>,
     roles: RwLock<Arc<Roles>>,
+    changes: tokio::sync::watch::Sender<()>,
     fetching: Arc<tokio::sync::Mutex<()>>,
     /// Why the last fetch failed.
     pub error: Mutex<Option<String>>,
@@ -136,7 +137,7 @@ impl Lab {
         let first = mirror.clone();
         let commit = spawn_blocking(move || first.last_fetched().map_or_else(|| first.fetch(), Ok)).await??;
         let roles = load(&mirror, store, &commit, None).await?.into();
-        Ok(Lab { mirror, roles, fetching: Default::default(), error: Mutex::default(), earlier: Mutex::default() })
+        Ok(Lab { mirror, roles, changes: Default::default(), fetching: Default::default(), error: Mutex::default(), earlier: Mutex::default() })
     }
 
     pub fn roles(&self) -> Arc<Roles> {
@@ -172,6 +173,16 @@ impl Lab {
 }
 
 impl Pool {
+    /// The lab as it was last read.
+    pub fn roles(&self) -> Arc<Roles> {
+        self.lab.roles()
+    }
+
+    /// Fires whenever [`Self::roles`] gives something new.
+    pub fn lab_changes(&self) -> tokio::sync::watch::Receiver<()> {
+        self.lab.changes.subscribe()
+    }
+
     /// Fetches the lab now.
     pub async fn fetch_lab(&self) -> Result<()> {
         let lab = &self.lab;
@@ -185,6 +196,7 @@ impl Pool {
                 let roles = load(&lab.mirror, &self.store, &commit, Some(&lab.roles())).await?;
                 *lab.roles.write() = roles;
                 lab.earlier.lock().clear();
+                lab.changes.send_replace(());
                 self.wake();
             }
             anyhow::Ok(())

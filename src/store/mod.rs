@@ -5,7 +5,9 @@ mod benches;
 mod columns;
 mod hand_over;
 mod installation;
+mod job_runs;
 mod leases;
+mod observed;
 mod outbox;
 mod phases;
 mod runs;
@@ -29,7 +31,7 @@ pub use snapshots::{Snapshot, SnapshotState};
 pub use test_results::StoredTest;
 pub use tokens::{Holder, Priority, Quotas, Token};
 
-type Transaction = sqlx::Transaction<'static, Any>;
+pub type Transaction = sqlx::Transaction<'static, Any>;
 
 #[derive(Clone)]
 pub struct Store {
@@ -69,7 +71,8 @@ impl Store {
         self.writer.close().await;
     }
 
-    async fn begin(&self) -> Result<Transaction> {
+    /// Holds the one writer until it ends.
+    pub async fn begin(&self) -> Result<Transaction> {
         Ok(self.writer.begin().await?)
     }
 }

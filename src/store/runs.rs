@@ -1,11 +1,12 @@
 //! Runs. What they asked for and what came of them is JSON that `job` defines.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use sqlx::{query, query_as};
 
+use super::columns::Flag;
 use super::hand_over::TermsOf;
-use super::{NewLease, Store, StoredTest, leases, test_results};
+use super::{NewLease, Store, StoredTest, Transaction, leases, test_results};
 use crate::ids::{BenchId, LeaseId, RunId, SnapshotId};
 use crate::moment::Moment;
 
@@ -30,7 +31,20 @@ impl RunState {
 pub struct Run {
     pub id: RunId,
     pub job: Option<String>,
-    pub lease: LeaseId,
+    /// The job's matrix cell, in words.
+    pub cell: String,
+    /// The first of the runs that one event started.
+    pub batch: RunId,
+    pub cause: Option<String>,
+    /// The observed key that started it.
+    pub lane: Option<String>,
+    /// It waits for approval.
+    #[sqlx(try_from = "Flag")]
+    pub held: bool,
+    /// Why it is to be cancelled.
+    pub cancelled: Option<String>,
+    /// `None` while a job's run waits for its turn.
+    pub lease: Option<LeaseId>,
     #[sqlx(try_from = "i64")]
     pub slot: usize,
     /// What it started on; a reset gives the slot another.
@@ -38,11 +52,38 @@ pub struct Run {
     pub snapshot: Option<SnapshotId>,
     pub state: RunState,
     pub request: String,
-    pub stale_files: Option<String>,
+    pub progress: Option<String>,
     pub summary: Option<String>,
     pub created_at: Moment,
     pub started_at: Option<Moment>,
     pub finished_at: Option<Moment>,
+}
+
+impl Run {
+    pub fn new(slot: usize, request: String) -> Run {
+        let id = RunId::random();
+        Run {
+            id,
+            job: None,
+            cell: String::new(),
+            batch: id,
+            cause: None,
+            lane: None,
+            held: false,
+            cancelled: None,
+            lease: None,
+            slot,
+            bench: None,
+            snapshot: None,
+            state: RunState::Queued,
+            request,
+            progress: None,
+            summary: None,
+            created_at: Moment::now(),
+            started_at: None,
+            finished_at: None,
+        }
+    }
 }
 
 /// What becomes of a run's lease when the run ends.
@@ -65,57 +106,73 @@ impl Store {
         if let Some(lease) = lease {
             leases::open(&mut tx, lease, terms).await?;
         }
-        query("INSERT INTO runs (id, lease, slot, state, request, created_at) VALUES ($1, $2, $3, 'queued', $4, $5)")
-            .bind(run.id)
-            .bind(run.lease)
-            .bind(i64::try_from(run.slot)?)
-            .bind(&run.request)
-            .bind(run.created_at)
-            .execute(&mut *tx)
-            .await?;
+        self.insert_run(&mut tx, run).await?;
         Ok(tx.commit().await?)
     }
 
-    pub async fn start_run(&self, id: RunId, on: (BenchId, SnapshotId), stale_files: &str, now: Moment) -> Result<()> {
-        let start = query(
-            "UPDATE runs SET state = 'running', stale_files = $2, started_at = $3, bench = $4, snapshot = $5 WHERE id = $1 AND state = 'queued'",
-        );
-        start.bind(id).bind(stale_files).bind(now).bind(on.0).bind(on.1).execute(&self.writer).await?;
+    pub async fn insert_run(&self, tx: &mut Transaction, run: &Run) -> Result<()> {
+        query(
+            "INSERT INTO runs (id, job, cell, batch, cause, lane, held, lease, slot, state, request, created_at)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, 'queued', $10, $11)",
+        )
+        .bind(run.id)
+        .bind(&run.job)
+        .bind(&run.cell)
+        .bind(run.batch)
+        .bind(&run.cause)
+        .bind(&run.lane)
+        .bind(Flag(run.held))
+        .bind(run.lease)
+        .bind(i64::try_from(run.slot)?)
+        .bind(&run.request)
+        .bind(run.created_at)
+        .execute(&mut **tx)
+        .await?;
         Ok(())
     }
 
-    /// Stores the verdict and the tests, and settles the lease, all or nothing. `summary` is told
-    /// whether the bench was kept.
+    /// Records that a step begins, and with the first that the run does.
+    pub async fn advance_run(&self, tx: &mut Transaction, id: RunId, on: (BenchId, SnapshotId), progress: &str) -> Result<Run> {
+        let advance = query_as(
+            "UPDATE runs SET state = 'running', progress = $2, started_at = COALESCE(started_at, $3), bench = $4, snapshot = $5
+             WHERE id = $1 AND state IN ('queued', 'running') RETURNING *",
+        );
+        let advanced = advance.bind(id).bind(progress).bind(Moment::now()).bind(on.0).bind(on.1).fetch_all(&mut **tx).await?;
+        advanced.into_iter().next().context("the run is over")
+    }
+
+    /// Stores the verdict and the tests, and settles the lease. `summary` is told whether the bench
+    /// was kept. `None` if the run was over already; `tx` must then be dropped.
     pub async fn finish_run(
         &self,
+        tx: &mut Transaction,
         run: &Run,
         state: RunState,
         fate: LeaseFate,
         tests: &[StoredTest],
         summary: impl FnOnce(bool) -> Result<String>,
-    ) -> Result<()> {
-        let mut tx = self.begin().await?;
-        let kept = match fate {
-            LeaseFate::Kept { until, cap } => leases::keep(&mut tx, run.lease, until, cap).await?,
-            LeaseFate::Stays | LeaseFate::Released => false,
+    ) -> Result<Option<Run>> {
+        let kept = match (run.lease, fate) {
+            (Some(lease), LeaseFate::Kept { until, cap }) => leases::keep(tx, lease, until, cap).await?,
+            _ => false,
         };
-        if !kept && !matches!(fate, LeaseFate::Stays) {
-            leases::release(&mut tx, run.lease).await?;
+        if let Some(lease) = run.lease.filter(|_| !kept && !matches!(fate, LeaseFate::Stays)) {
+            leases::release(tx, lease).await?;
         }
-        let finished = query(
-            "UPDATE runs SET state = $2, summary = $3, finished_at = $4, stale_files = NULL WHERE id = $1 AND state IN ('queued', 'running')",
+        let mut finished = query_as(
+            "UPDATE runs SET state = $2, summary = $3, finished_at = $4, progress = NULL
+             WHERE id = $1 AND state IN ('queued', 'running') RETURNING *",
         )
         .bind(run.id)
         .bind(state)
         .bind(summary(kept)?)
         .bind(Moment::now())
-        .execute(&mut *tx)
+        .fetch_all(&mut **tx)
         .await?;
-        if finished.rows_affected() == 1 {
-            test_results::insert(&mut tx, run.id, tests).await?;
-            tx.commit().await?;
+        if !finished.is_empty() {
+            test_results::insert(tx, run.id, tests).await?;
         }
-        Ok(())
+        Ok(finished.pop())
     }
 
     pub async fn run(&self, id: RunId) -> Result<Option<Run>> {

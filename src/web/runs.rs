@@ -74,7 +74,7 @@ struct Environment {
 }
 
 async fn view(app: &App, run: Run) -> Reply<Json<RunView>> {
-    let (order, summary, lease) = (Order::of(&run)?, Summary::of(&run)?, app.pool.lease_by_id(run.lease).await?);
+    let (order, summary, lease) = (Order::of(&run)?, Summary::of(&run)?, app.pool.lease_by_id(run.lease.ok_or(anyhow::anyhow!("no lease"))?).await?);
     let mut slot = lease.slots[run.slot].clone();
     if let Some(snapshot) = run.snapshot.filter(|_| run.bench != slot.bench) {
         let Snapshot { version, provider, .. } = app.pool.store.snapshot(snapshot).await?;
@@ -87,7 +87,7 @@ async fn view(app: &App, run: Run) -> Reply<Json<RunView>> {
         role: slot.role.clone(),
         command: order.command,
         link: order.link,
-        lease: run.lease,
+        lease: lease.id,
         bench: LeasedBench::of(&slot),
         waiting: app.pool.waiting(&lease).filter(|_| run.state == RunState::Queued),
         heartbeat: order.heartbeat.then_some(app.pool.settings.runs.heartbeat),
@@ -221,7 +221,7 @@ async fn tests(
 #[utoipa::path(get, path = "/runs/{run}/environment", params(RunPath), responses((status = OK, body = Environment)))]
 async fn environment(State(app): State<App>, Path(at): Path<RunPath>) -> Reply<Json<Environment>> {
     let run = app.runs.get(at.run).await?;
-    let snapshot = run.snapshot.or(app.pool.lease_by_id(run.lease).await?.slots[run.slot].snapshot);
+    let snapshot = run.snapshot.or(app.pool.lease_by_id(run.lease.ok_or(anyhow::anyhow!("no lease"))?).await?.slots[run.slot].snapshot);
     let snapshot = app
         .pool
         .store

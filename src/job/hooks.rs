@@ -1,0 +1,32 @@
+//! Where a run meets git, package repositories and those who are told of it.
+
+use anyhow::{Result, bail};
+use benchyard_agent::protocol::Spec;
+
+use super::{Cause, Commit, Runs};
+use crate::guest::Guest;
+use crate::lab::{Checkout, Job};
+use crate::store::{Run, Transaction};
+
+impl Runs {
+    /// Called in the transaction that queues, approves, starts or finishes a job's run, with the
+    /// run as it is then stored. It holds the store's one writer, so it must write only through `tx`.
+    pub(super) async fn announce(&self, _tx: &mut Transaction, _run: &Run) -> Result<()> {
+        Ok(())
+    }
+
+    /// Fills in what the event left open. The first cell's answer holds for all, and for re-runs.
+    pub(super) async fn pin(&self, _job: &Job, cause: Cause) -> Result<Cause> {
+        Ok(cause)
+    }
+
+    /// Puts the commit's files into the working folder. May be repeated.
+    pub(super) async fn check_out(&self, _guest: &Guest, _checkout: &Checkout, _commit: &Commit) -> Result<()> {
+        bail!("this server cannot check out commits")
+    }
+
+    /// The process of an `install` step. Its variables and masks are added to the step's. May be repeated.
+    pub(super) async fn install(&self, _guest: &Guest, _job: &Job, _cause: &Cause, _names: &[String]) -> Result<Spec> {
+        bail!("this server cannot install packages")
+    }
+}

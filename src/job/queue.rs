@@ -1,0 +1,117 @@
+//! Queues jobs' runs. Events are hints: what starts a run is a value that differs from the stored
+//! one, and the new value and the runs of all cells are written in one guarded transaction.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::{Cause, Order, Runs};
+use crate::ids::RunId;
+use crate::lab::{Job, cell_label};
+use crate::moment::Moment;
+use crate::pool::Refusal;
+use crate::store::{Run, Transaction};
+
+/// A watched value that is no longer the stored one.
+#[derive(Debug, Default)]
+pub struct Observation {
+    /// Starts with a word of the watcher's own, as in `git URL REF`.
+    pub key: String,
+    /// What the watcher read from the store.
+    pub from: Option<String>,
+    /// `None` forgets the key.
+    pub to: Option<String>,
+    /// `None` only stores.
+    pub cause: Option<Cause>,
+    /// Cancels the unfinished runs that this key started before.
+    pub supersedes: bool,
+    /// The new runs wait for [`Runs::approve`].
+    pub held: bool,
+}
+
+impl Runs {
+    /// Stores all changes and queues their runs. If any `from` is no longer what is stored, it
+    /// does nothing and returns `None`: read again, and look again.
+    pub async fn observe(self: &Arc<Self>, job: &Job, changes: Vec<Observation>) -> Result<Option<Vec<Run>>> {
+        let (runs, job) = (self.clone(), job.clone());
+        to_the_end(async move {
+            let store = &runs.pool.store;
+            let (mut tx, mut queued, mut superseded) = (store.begin().await?, Vec::new(), Vec::new());
+            for Observation { key, from, to, cause, supersedes, held } in changes {
+                if !store.swap_observed(&mut tx, (&job.name, &key), from.as_deref(), to.as_deref()).await? {
+                    return Ok(None);
+                }
+                if supersedes {
+                    let why = cause.as_ref().map_or("what started it is gone".into(), |by| format!("superseded by {by}"));
+                    let marked = store.supersede(&mut tx, &job.name, &key, &why).await?;
+                    superseded.extend(marked.into_iter().map(|id| (id, why.clone())));
+                }
+                if let Some(cause) = cause {
+                    queued.extend(runs.queue(&mut tx, &job, cause, Some(&key), held).await?);
+                }
+            }
+            tx.commit().await?;
+            queued.iter().for_each(|run| runs.launch(run.clone()));
+            for (id, why) in superseded {
+                runs.live(id).inspect(|live| live.cancel(&why));
+            }
+            Ok(Some(queued))
+        })
+        .await
+    }
+
+    /// One run for each cell. The caller launches them after the commit.
+    pub(super) async fn queue(
+        &self,
+        tx: &mut Transaction,
+        job: &Job,
+        mut cause: Cause,
+        lane: Option<&str>,
+        held: bool,
+    ) -> Result<Vec<Run>> {
+        let defaults = job.parameters.iter().filter_map(|(name, known)| Some((name.clone(), known.default.clone()?)));
+        cause.parameters = defaults.chain(cause.parameters).collect::<BTreeMap<_, _>>();
+        let mut queued = Vec::<Run>::new();
+        for cell in job.cells() {
+            let mut run = Run {
+                job: Some(job.name.clone()),
+                cell: cell_label(&cell),
+                cause: Some(serde_json::to_string(&cause)?),
+                lane: lane.map(str::to_owned),
+                held,
+                ..Run::new(job.benches.len() - 1, serde_json::to_string(&Order::of_job(job, cell))?)
+            };
+            if let Some(former) = queued.last() {
+                // Lists and queues go by this time, so no two share it.
+                (run.batch, run.created_at) = (former.batch, Moment::now().max(former.created_at + Duration::from_micros(1)));
+            }
+            self.pool.store.insert_run(tx, &run).await?;
+            self.announce(tx, &run).await?;
+            queued.push(run);
+        }
+        Ok(queued)
+    }
+
+    /// Lets a held run go, and all other cells of its event. The caller checks who may.
+    pub async fn approve(self: &Arc<Self>, id: RunId) -> Result<Run> {
+        let (runs, run) = (self.clone(), self.get(id).await?);
+        ensure!(!(run.held && run.state.is_final()), Refusal::Conflict(format!("run {id} is over; `benchyard rerun {id}` asks again")));
+        to_the_end(async move {
+            let mut tx = runs.pool.store.begin().await?;
+            for run in runs.pool.store.approve(&mut tx, run.batch).await? {
+                runs.announce(&mut tx, &run).await?;
+            }
+            tx.commit().await?;
+            run.job.inspect(|job| runs.turns.fire(job));
+            runs.get(id).await
+        })
+        .await
+    }
+}
+
+/// A caller that leaves between the commit and the launch must not strand a run.
+pub(super) async fn to_the_end<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+    tokio::spawn(work).await?
+}

@@ -1,0 +1,58 @@
+//! What the watchers share: the lab's jobs, and a place to say what went wrong.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use tracing::warn;
+
+use super::Runs;
+use crate::lab::Job;
+use crate::pool::Refusal;
+use crate::yaml::did_you_mean;
+
+/// By job, then by what is watched.
+pub(super) type WatchErrors = BTreeMap<String, BTreeMap<String, String>>;
+
+impl Runs {
+    /// Starts what watches for events. Each ends with the server.
+    pub(super) fn watch(self: &Arc<Self>) {
+        self.pool.spawn(self.clone().follow_schedules());
+    }
+
+    /// The valid jobs at the lab's head.
+    pub fn jobs(&self) -> Vec<Arc<Job>> {
+        self.pool.roles().catalog.jobs().values().flatten().cloned().collect()
+    }
+
+    pub fn job(&self, name: &str) -> Result<Arc<Job>> {
+        let roles = self.pool.roles();
+        let jobs = roles.catalog.jobs();
+        match jobs.get(name) {
+            Some(Ok(job)) => Ok(job.clone()),
+            Some(Err(problems)) => {
+                let lines: String = problems.iter().take(10).map(|problem| format!("\n  {problem}")).collect();
+                Err(anyhow!(Refusal::Invalid(format!("job {name} is broken in the lab:{lines}"))))
+            }
+            None => {
+                let near = Some(did_you_mean(name, jobs.keys().map(String::as_str))).filter(|near| !near.is_empty());
+                let mend = near.unwrap_or("; the server reads what is committed, and `benchyard jobs` lists it".into());
+                Err(anyhow!(Refusal::NotFound(format!("the lab has no job `{name}`{mend}"))))
+            }
+        }
+    }
+
+    /// Records how the last look at `what`, such as a URL, went. `benchyard jobs` shows a failure
+    /// until a look succeeds or the lab changes.
+    pub fn watched(&self, job: &str, what: &str, error: Option<&anyhow::Error>) {
+        let mut errors = self.watch_errors.lock();
+        match error.map(|error| format!("{error:#}")) {
+            Some(error) => {
+                if errors.entry(job.into()).or_default().insert(what.into(), error.clone()).as_ref() != Some(&error) {
+                    warn!(job, "cannot watch {what}: {error}");
+                }
+            }
+            None => _ = errors.get_mut(job).map(|errors| errors.remove(what)),
+        }
+    }
+}

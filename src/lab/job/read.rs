@@ -1,0 +1,203 @@
+//! Reads `jobs/NAME.yaml`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::patterns::globs;
+use super::steps::{self, is_variable};
+use super::{Job, JobBench, JobFile, JobPriority, Keep, Notify, NotifyOn, Parameter, events, tidy_glob};
+use crate::lab::Image;
+use crate::lab::fields::{Field, Fields};
+use crate::lab::library::{Shelf, is_name};
+use crate::lab::role::RoleFile;
+use crate::units::Span;
+use crate::yaml;
+
+pub const KEYS: &[&str] = &[
+    "description",
+    "role",
+    "benches",
+    "on",
+    "checkout",
+    "parameters",
+    "matrix",
+    "env",
+    "secrets",
+    "steps",
+    "timeout",
+    "wait",
+    "retries",
+    "results",
+    "artifacts",
+    "keep",
+    "priority",
+    "concurrency",
+    "notify",
+];
+pub const PARAMETER_KEYS: &[&str] = &["description", "default", "choices"];
+pub const KEEP_KEYS: &[&str] = &["on", "for"];
+pub const NOTIFY_KEYS: &[&str] = &["to", "on"];
+
+const MAX_CELLS: usize = 256;
+const MAX_STEPS: usize = 100;
+const MAX_BENCHES: usize = 64;
+
+pub fn read(name: &str, root: Field<'_>, roles: &Shelf<RoleFile>, images: &Shelf<Arc<Image>>) -> Option<JobFile> {
+    let fields = root.map(KEYS)?;
+    let (on, after) = fields.read("on", events::read).unwrap_or_default();
+    let matrix = fields.read("matrix", |field| matrix(field, roles, images)).unwrap_or_default();
+    let benches = benches(fields, roles, matrix.iter().any(|(axis, _)| axis == "role"));
+    match fields.get("steps").map_or(0, |steps| steps.items().count()) {
+        0 => fields.lacks("a job needs `steps`, such as `- run: make test`"),
+        1..=MAX_STEPS => Some(()),
+        _ => fields.get("steps")?.refuse(format!("a job has at most {MAX_STEPS} steps; put some into a script")),
+    };
+    let span = |key, hours| Span(fields.read(key, Field::duration).unwrap_or(Duration::from_hours(hours)));
+    let files = |key| fields.read(key, |field| globs(field, tidy_glob)).unwrap_or_default();
+    let priorities = [("low", JobPriority::Low), ("normal", JobPriority::Normal), ("high", JobPriority::High)];
+    let starts_itself = !(on.push.is_empty() && on.package.is_empty() && on.schedule.is_empty() && on.after.is_empty());
+    let job = Job {
+        name: name.to_owned(),
+        description: fields.read("description", Field::text).unwrap_or_default().to_owned(),
+        checkout: events::checkout(fields.get("checkout"), &on),
+        parameters: fields.read("parameters", |field| parameters(field, starts_itself)).unwrap_or_default(),
+        env: fields.read("env", steps::env).unwrap_or_default(),
+        secrets: fields.list("secrets", |field| field.text_that(is_variable, "a secret's name").map(str::to_owned)),
+        steps: fields.list("steps", |field| steps::read(field, &benches)),
+        timeout: span("timeout", 1),
+        wait: span("wait", 12),
+        retries: fields.read("retries", |field| field.number(0..=10)).unwrap_or(2),
+        results: files("results"),
+        artifacts: files("artifacts"),
+        keep: fields.read("keep", keep),
+        priority: fields.read("priority", |field| one_of(field, "priority", &priorities)).unwrap_or(JobPriority::Normal),
+        concurrency: fields.read("concurrency", |field| field.number(1..=100_000)),
+        notify: fields.list("notify", notify),
+        benches,
+        on,
+        matrix,
+    };
+    Some(JobFile { job: Arc::new(job), after })
+}
+
+fn one_of<T: Copy>(field: Field<'_>, what: &str, known: &[(&str, T)]) -> Option<T> {
+    let (text, words): (_, Vec<_>) = (field.text()?, known.iter().map(|(word, _)| *word).collect());
+    let found = known.iter().find(|(word, _)| *word == text).map(|(_, value)| *value);
+    found.or_else(|| field.refuse(yaml::unknown(what, text, &words)))
+}
+
+/// The name of something on a shelf.
+fn named<T>(field: Field<'_>, shelf: &Shelf<T>) -> Option<String> {
+    let name = field.name()?;
+    shelf.find(&name).map_err(|problem| field.report.add(problem)).ok()?;
+    Some(name.text)
+}
+
+/// The entries of a map whose keys become parts of variables' or hosts' names.
+fn named_entries<'a>(field: Field<'a>) -> Vec<Field<'a>> {
+    let mut entries = Vec::<Field>::new();
+    let spelling = |field: &Field| field.key.to_ascii_uppercase().replace('-', "_");
+    for (place, entry) in field.open_map().into_iter().flat_map(Fields::iter) {
+        let why = match entries.iter().find(|other| spelling(other) == spelling(&entry)) {
+            _ if !is_name(entry.key) || !is_variable(&spelling(&entry)) => {
+                "is not a name; use up to 64 letters, digits, `_` and `-`, and a letter first".into()
+            }
+            Some(other) => format!("can't be told from `{}`; rename one", other.key),
+            None => {
+                entries.push(entry);
+                continue;
+            }
+        };
+        field.report.add(place.problem(format!("`{}` {why}", entry.key)));
+    }
+    entries
+}
+
+fn benches(fields: Fields<'_>, roles: &Shelf<RoleFile>, in_matrix: bool) -> Vec<JobBench> {
+    let bench = |name: &str, role: Option<Field<'_>>| JobBench {
+        name: name.to_owned(),
+        role: role.and_then(|role| named(role, roles)).unwrap_or_default(),
+    };
+    let Some(several) = fields.get("benches") else {
+        if !fields.has("role") && !in_matrix {
+            fields.lacks::<()>("a job needs `role: NAME`, or `benches: { NAME: ROLE }` for several");
+        }
+        return vec![bench("", fields.get("role"))];
+    };
+    fields.get("role").inspect(|role| role.complain("write `role` or `benches`, not both"));
+    if several.open_map().is_some_and(|map| !(1..=MAX_BENCHES).contains(&map.iter().count())) {
+        several.complain(format!("`benches` takes 1 to {MAX_BENCHES} entries of `NAME: ROLE`"));
+    }
+    named_entries(several).into_iter().map(|entry| bench(entry.key, Some(entry))).collect()
+}
+
+fn matrix(field: Field<'_>, roles: &Shelf<RoleFile>, images: &Shelf<Arc<Image>>) -> Option<Vec<(String, Vec<String>)>> {
+    let axes = named_entries(field);
+    let cells = axes.iter().fold(1usize, |cells, axis| cells.saturating_mul(axis.items().count().max(1)));
+    if cells > MAX_CELLS {
+        return field.refuse(format!("the matrix has {cells} cells, and the most is {MAX_CELLS}; split the job"));
+    }
+    let axis = |axis: Field<'_>| {
+        if axis.items().next().is_none() {
+            axis.complain(format!("`{}` has no values, so nothing would run; add one", axis.key));
+        }
+        let mut values = Vec::new();
+        for item in axis.items() {
+            let is_line = |text: &str| text.len() <= 100 && !text.contains(char::is_control);
+            let value = match axis.key {
+                "role" => named(item, roles),
+                "image" => named(item, images),
+                _ => item.text_that(is_line, "one line of up to 100 bytes").map(str::to_owned),
+            };
+            match value {
+                Some(value) if values.contains(&value) => item.complain(format!("`{value}` is here twice; remove one")),
+                value => values.extend(value),
+            }
+        }
+        (axis.key.to_owned(), values)
+    };
+    Some(axes.into_iter().map(axis).collect())
+}
+
+fn parameters(field: Field<'_>, starts_itself: bool) -> Option<BTreeMap<String, Parameter>> {
+    let parameter = |field: Field<'_>| {
+        if !field.is_map() {
+            return Some(Parameter { default: Some(steps::value(field)?), ..Parameter::default() });
+        }
+        let fields = field.map(PARAMETER_KEYS)?;
+        let (default, choices) = (fields.read("default", steps::value), fields.list("choices", steps::value));
+        if default.as_ref().is_some_and(|default| !choices.is_empty() && !choices.contains(default)) {
+            return fields.get("default")?.refuse("the default is not among the `choices`; add it there");
+        }
+        if starts_itself && !fields.has("default") {
+            return fields.lacks(&format!("events start this job, and give `{}` no value; add a `default`", field.key));
+        }
+        let description = fields.read("description", Field::text).unwrap_or_default().to_owned();
+        Some(Parameter { description, default, choices })
+    };
+    Some(named_entries(field).into_iter().filter_map(|field| Some((field.key.to_owned(), parameter(field)?))).collect())
+}
+
+fn keep(field: Field<'_>) -> Option<Keep> {
+    let fields = field.map(KEEP_KEYS)?;
+    let always = fields.read("on", |field| one_of(field, "occasion", &[("failure", false), ("always", true)]));
+    let span = fields.get("for").or_else(|| fields.lacks("say how long to keep the benches, as in `for: 2h`"))?;
+    Some(Keep { always: always.unwrap_or(false), span: Span(span.duration()?) })
+}
+
+fn notify(field: Field<'_>) -> Option<Notify> {
+    let occasions = [("failure", NotifyOn::Failure), ("recovery", NotifyOn::Recovery), ("always", NotifyOn::Always)];
+    let (to, mut on) = match field.is_map() {
+        true => {
+            let fields = field.map(NOTIFY_KEYS)?;
+            let on = fields.list("on", |field| one_of(field, "occasion", &occasions));
+            (fields.get("to").or_else(|| fields.lacks("say whom to tell with `to: NAME`"))?, on)
+        }
+        false => (field, Vec::new()),
+    };
+    if on.is_empty() {
+        on = vec![NotifyOn::Failure, NotifyOn::Recovery];
+    }
+    Some(Notify { to: to.text_that(is_name, "a name under `notify` in the server's settings")?.to_owned(), on })
+}

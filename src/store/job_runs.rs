@@ -1,0 +1,71 @@
+//! What only jobs' runs need: they are queued without a lease, and may be held or superseded.
+
+use anyhow::Result;
+use sqlx::{query, query_as, query_scalar};
+
+use super::hand_over::TermsOf;
+use super::{NewLease, Run, Store, Transaction, leases};
+use crate::ids::RunId;
+
+impl Store {
+    /// Marks a lane's unfinished runs, so that they are cancelled even if the server dies now.
+    pub async fn supersede(&self, tx: &mut Transaction, job: &str, lane: &str, why: &str) -> Result<Vec<RunId>> {
+        let mark = "UPDATE runs SET cancelled = $3 WHERE job = $1 AND lane = $2 AND state IN ('queued', 'running')
+            AND cancelled IS NULL RETURNING id";
+        Ok(query_scalar(mark).bind(job).bind(lane).bind(why).fetch_all(&mut **tx).await?)
+    }
+
+    /// Lets a batch's runs go, and returns those that were held.
+    pub async fn approve(&self, tx: &mut Transaction, batch: RunId) -> Result<Vec<Run>> {
+        let approve = "UPDATE runs SET held = 0 WHERE batch = $1 AND held = 1 AND state = 'queued' RETURNING *";
+        Ok(query_as(approve).bind(batch).fetch_all(&mut **tx).await?)
+    }
+
+    /// Replaces the cause of all of a batch's runs that still have this run's.
+    pub async fn pin_cause(&self, run: &Run, cause: &str) -> Result<()> {
+        let pin = query("UPDATE runs SET cause = $3 WHERE batch = $1 AND cause = $2");
+        pin.bind(run.batch).bind(&run.cause).bind(cause).execute(&self.writer).await?;
+        Ok(())
+    }
+
+    /// Gives a run its lease, unless `limit` of its job's runs have one or come first.
+    pub async fn admit(&self, run: &Run, limit: Option<u32>, lease: &NewLease, terms: TermsOf<'_>) -> Result<bool> {
+        let mut tx = self.begin().await?;
+        if let Some(limit) = limit
+            && ahead(&mut *tx, run).await? >= limit.into()
+        {
+            return Ok(false);
+        }
+        leases::open(&mut tx, lease, terms).await?;
+        query("UPDATE runs SET lease = $2 WHERE id = $1").bind(run.id).bind(lease.id).execute(&mut *tx).await?;
+        tx.commit().await?;
+        Ok(true)
+    }
+
+    /// How many of its job's runs have a lease or come first.
+    pub async fn runs_ahead(&self, run: &Run) -> Result<i64> {
+        ahead(&self.readers, run).await
+    }
+
+    /// Gives up a run's lease, so that it starts over with `progress`.
+    pub async fn retry_run(&self, run: &Run, progress: &str) -> Result<()> {
+        let mut tx = self.begin().await?;
+        if let Some(lease) = run.lease {
+            leases::release(&mut tx, lease).await?;
+        }
+        let retry = query("UPDATE runs SET lease = NULL, bench = NULL, snapshot = NULL, progress = $2 WHERE id = $1");
+        retry.bind(run.id).bind(progress).execute(&mut *tx).await?;
+        Ok(tx.commit().await?)
+    }
+
+    /// The runs that one event started, with their re-runs, oldest first.
+    pub async fn batch(&self, tx: &mut Transaction, batch: RunId) -> Result<Vec<Run>> {
+        Ok(query_as("SELECT * FROM runs WHERE batch = $1 ORDER BY created_at").bind(batch).fetch_all(&mut **tx).await?)
+    }
+}
+
+async fn ahead(from: impl sqlx::Executor<'_, Database = sqlx::Any>, run: &Run) -> Result<i64> {
+    let count = "SELECT COUNT(*) FROM runs WHERE state IN ('queued', 'running') AND job = $1 AND id <> $2 AND held = 0
+        AND (lease IS NOT NULL OR state = 'running' OR (created_at < $3 AND $4 = 'queued'))";
+    Ok(query_scalar(count).bind(&run.job).bind(run.id).bind(run.created_at).bind(run.state).fetch_one(from).await?)
+}
