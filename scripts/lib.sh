@@ -18,6 +18,9 @@ usage() {
 
 fixtures_folder() { realpath -m "${BENCHYARD_FIXTURES:-$HOME/.cache/benchyard-fixtures}"; }
 
+# Holds a folder for each group of programs that comes from conda-forge.
+programs_folder() { realpath -m "${BENCHYARD_PROGRAMS:-$HOME/.cache/benchyard-programs}"; }
+
 # Sets the array `root` to the words that run a command as root with our environment.
 # shellcheck disable=SC2034
 find_root() {
