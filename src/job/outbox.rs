@@ -156,7 +156,9 @@ impl Runs {
                 }
             }
             tokio::select! {
-                Some(Ok(destination)) = attempts.next() => _ = busy.remove(&destination),
+                Some(Ok(destination)) = attempts.next() => {
+                    busy.remove(&destination);
+                }
                 () = store.enqueued() => {}
                 () = sleep(nap) => {}
                 _ = tidying.tick() => {
