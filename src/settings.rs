@@ -14,6 +14,7 @@ use serde::Deserialize;
 
 use crate::lab::Remote;
 use crate::units::{ByteSize, Span};
+pub use notify::{Destination, DestinationKind, Smtp, SmtpTls};
 pub use provider::{Accelerator, CloneFrom, Provider, ProviderKind, PullPolicy};
 
 #[derive(Debug, Deserialize)]
@@ -22,6 +23,10 @@ pub struct Settings {
     pub listen: SocketAddr,
     /// The server's address for others, in links.
     pub public_url: Option<String>,
+    pub smtp: Option<Smtp>,
+    pub notify: BTreeMap<String, Destination>,
+    /// The jobs whose badges need no token; `*` for all.
+    pub public_badges: Vec<String>,
     pub data: PathBuf,
     pub lab: Lab,
     pub git: git::Git,
@@ -39,6 +44,9 @@ impl Default for Settings {
         Settings {
             listen: ([127, 0, 0, 1], 7070).into(),
             public_url: None,
+            smtp: None,
+            notify: BTreeMap::new(),
+            public_badges: Vec::new(),
             data: "data".into(),
             lab: Lab::default(),
             git: git::Git::default(),
@@ -227,6 +235,7 @@ impl Settings {
     /// Makes relative paths start at the settings' folder.
     fn anchor(&mut self, folder: &Path) {
         let anchored = |path: &Path| folder.join(path).components().collect::<PathBuf>();
+        self.anchor_notify(folder);
         self.data = anchored(&self.data);
         self.git.anchor(folder);
         if self.lab.is_path() {
@@ -244,6 +253,7 @@ impl Settings {
 
     fn validate(&self) -> Result<()> {
         self.git.validate()?;
+        self.validate_notify()?;
         ensure!(!self.providers.is_empty(), "`providers` is empty; leave it out to use the local Podman");
         self.providers.iter().try_for_each(|(name, provider)| provider.validate(name))?;
         for (key, span) in [

@@ -168,3 +168,8 @@ CREATE INDEX outbox_by_position ON outbox (position);
 CREATE INDEX outbox_by_turn ON outbox (state, destination, retry_at, position);
 CREATE INDEX outbox_by_topic ON outbox (state, destination, topic, position);
 CREATE INDEX outbox_by_hold ON outbox (destination, hold_until);
+
+-- Those whose committers have been told.
+CREATE TABLE broken_changes (
+    lab_commit TEXT PRIMARY KEY
+);

@@ -25,7 +25,7 @@ pub fn or_dash(value: Option<impl ToString>) -> String {
 }
 
 /// To the second, or to the minute once it is long.
-fn roughly(span: Duration) -> Span {
+pub fn roughly(span: Duration) -> Span {
     let seconds = span.as_secs();
     Span(Duration::from_secs(if seconds < 600 { seconds } else { seconds / 60 * 60 }))
 }
@@ -196,6 +196,11 @@ pub async fn cancel(client: &Client, id: RunId, json: bool) -> Result<()> {
     let too_late = if run.state == RunState::Cancelled { "" } else { " before it could be cancelled" };
     say(format_args!("run {id} {}{too_late}", word(run.state)));
     if json { print_json(&run) } else { Ok(()) }
+}
+
+pub async fn junit(client: &Client, run: RunId) -> Result<()> {
+    let xml = client.once(client.request(Method::GET, &["runs", &run.to_string(), "junit"])).await?.text().await?;
+    print(xml.trim_end())
 }
 
 pub async fn rebuild(client: &Client, role: &str) -> Result<()> {

@@ -10,6 +10,7 @@ mod forward;
 mod lab;
 mod lease;
 mod look;
+mod outbox;
 mod power;
 mod providers;
 mod report;
@@ -120,6 +121,10 @@ enum Command {
     Token(access::Tokens),
     /// Show the quotas, or set how many benches a user or a token may have at a time
     Quota(access::Quota),
+    /// Print a finished run's tests as one JUnit file
+    Junit { run: RunId },
+    /// List the messages to the outside, send a test message, or try one again
+    Outbox(outbox::Outbox),
     /// Summarise JUnit, TRX and TAP files, with no server
     Report(report::Report),
     /// Print a completion script for a shell
@@ -193,6 +198,8 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Drain(drain) => drain.execute(&client()?).await,
         Command::Token(tokens) => tokens.execute(&client()?, json).await,
         Command::Quota(quota) => quota.execute(&client()?, json).await,
+        Command::Junit { run } => look::junit(&client()?, run).await,
+        Command::Outbox(outbox) => outbox.execute(&client()?, json).await,
         Command::SshConfig => ssh::config(&client()?).await,
         Command::Extend(extend) => extend.execute(&client()?, json).await,
         Command::Release { lease } => lease::release(&client()?, &lease, json).await,

@@ -4,6 +4,7 @@
 mod collect;
 mod drive;
 mod folder;
+mod junit;
 mod log;
 mod notify;
 pub mod outbox;
@@ -60,6 +61,7 @@ impl Runs {
         let runs = Arc::new(Runs { pool, folders, live: Mutex::default() });
         unfinished.into_iter().for_each(|run| runs.launch(run));
         runs.pool.spawn(runs.clone().deliver_for_ever());
+        runs.pool.spawn(notify::watch_roles(runs.pool.clone()));
         Ok(runs)
     }
 

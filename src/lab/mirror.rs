@@ -27,7 +27,7 @@ pub struct Resolved {
 
 #[derive(Clone)]
 pub struct Mirror {
-    bare: Bare,
+    pub(super) bare: Bare,
     repositories: Arc<Repositories>,
     /// Holds the last fetched commit. Each URL and branch has its own, so that a server that is
     /// pointed at another lab never serves the former one.

@@ -290,6 +290,7 @@ impl Pool {
         self.store
             .snapshot_failed(&snapshot, &error, Moment::now() + pause, serves && failures >= CLONE_ATTEMPTS)
             .await?;
+        self.role_news.notify_one();
         site.sweep_soon.notify_one();
         Ok(())
     }

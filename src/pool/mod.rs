@@ -1,6 +1,7 @@
 //! Pools and leases. [`plan`] decides, [`reconcile`] records the intent and acts, and a hand-over
 //! is one guarded write that waits for neither.
 
+mod broken;
 mod demand;
 mod identity;
 mod lease;
@@ -33,6 +34,7 @@ use crate::progress::Progress;
 use crate::provider::{self, Images};
 use crate::settings::Settings;
 use crate::store::{Snapshot, Store};
+pub use broken::BrokenRole;
 pub use lease::{LeaseRequest, Leased};
 pub use plan::Waiting;
 pub use power::Change;
@@ -72,6 +74,8 @@ pub struct Pool {
     images: Arc<Images>,
     links: links::Links,
     wake: Notify,
+    /// Wakes one watcher when [`Self::broken_roles`] may have changed.
+    pub role_news: Notify,
     /// Fires when a lease changes its state, or one of its benches its phase.
     pub lease_changes: Signals<LeaseId>,
     /// What is being done to each bench. At most one task a bench.
@@ -127,6 +131,7 @@ impl Pool {
             images,
             links: Default::default(),
             wake: Notify::new(),
+            role_news: Notify::new(),
             lease_changes: Signals::default(),
             work: Mutex::default(),
             reasons: Mutex::default(),

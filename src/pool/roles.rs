@@ -184,6 +184,7 @@ impl Pool {
             if commit != lab.roles().catalog.commit || lab.mirror.retry(&lab.roles().catalog) {
                 let roles = load(&lab.mirror, &self.store, &commit, Some(&lab.roles())).await?;
                 *lab.roles.write() = roles;
+                self.role_news.notify_one();
                 lab.earlier.lock().clear();
                 self.wake();
             }

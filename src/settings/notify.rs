@@ -1,11 +1,255 @@
 //! `public_url`, `smtp` and `notify`: where messages go, and what they link to.
 
-use super::Settings;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use lettre::message::Mailbox;
+use reqwest::Url;
+use serde::Deserialize;
+
+use super::{Secret, Settings};
 use crate::ids::RunId;
+use crate::yaml::did_you_mean;
+
+const MAX_RECIPIENTS: usize = 50;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Smtp {
+    pub host: String,
+    port: Option<u16>,
+    tls: Option<SmtpTls>,
+    pub from: Recipient,
+    pub username: Option<String>,
+    pub password: Option<Secret>,
+    pub ca: Option<PathBuf>,
+    /// Only committers there hear of their broken changes. Default: all.
+    committer_domains: Option<Vec<String>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SmtpTls {
+    Starttls,
+    Implicit,
+    None,
+}
+
+impl Smtp {
+    pub fn tls(&self) -> SmtpTls {
+        self.tls.unwrap_or(if self.port == Some(465) { SmtpTls::Implicit } else { SmtpTls::Starttls })
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port.unwrap_or(match self.tls() {
+            SmtpTls::Starttls => 587,
+            SmtpTls::Implicit => 465,
+            SmtpTls::None => 25,
+        })
+    }
+
+    pub fn mails_committer(&self, address: &lettre::Address) -> bool {
+        let is_theirs = |domain: &String| domain.eq_ignore_ascii_case(address.domain());
+        self.committer_domains.as_ref().is_none_or(|domains| domains.iter().any(is_theirs))
+    }
+
+    fn validate(&self) -> Result<()> {
+        let is_name = !self.host.is_empty() && !self.host.contains([':', '/', '@', ' ']);
+        ensure!(
+            is_name || self.host.parse::<std::net::IpAddr>().is_ok(),
+            "`smtp.host` is a host's name or address alone; the port goes in `smtp.port`"
+        );
+        ensure!(self.username.is_some() == self.password.is_some(), "`smtp` needs both `username` and `password`, or neither");
+        ensure!(
+            self.password.is_none() || self.tls() != SmtpTls::None,
+            "with `smtp.tls: none` the password would cross the network in the clear; use `starttls` or `implicit`"
+        );
+        Ok(())
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Recipient(pub Mailbox);
+
+impl TryFrom<String> for Recipient {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Recipient, String> {
+        let mistake = |_| format!("`{text}` is not one mail address, such as `qa@example.com` or `QA <qa@example.com>`");
+        text.parse().map(Recipient).map_err(mistake)
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Destination {
+    pub kind: DestinationKind,
+    #[serde(default)]
+    pub to: Vec<Recipient>,
+    url: Option<Link>,
+    /// Signs a webhook.
+    pub secret: Option<Secret>,
+    pub ca: Option<PathBuf>,
+    pub proxy: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DestinationKind {
+    Mail,
+    Slack,
+    Mattermost,
+    Webhook,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(untagged, expecting = "expected a URL, `{ env: NAME }` or `{ file: PATH }`")]
+enum Link {
+    Plain(String),
+    Secret(Secret),
+}
+
+/// The error doesn't repeat the text, which may be a secret.
+fn web_url(text: &str) -> Result<Url> {
+    let url = Url::parse(text.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.context("it is not a URL that starts with https:// or http://")
+}
+
+fn has_login(url: &Url) -> bool {
+    !url.username().is_empty() || url.password().is_some()
+}
+
+impl Destination {
+    pub fn url(&self) -> Result<Url> {
+        let url = match self.url.as_ref().context("it has no `url`")? {
+            Link::Plain(text) => web_url(text),
+            Link::Secret(secret) => secret.reveal().and_then(|text| web_url(&text)),
+        };
+        url.context("cannot use its `url`")
+    }
+
+    fn validate(&self, has_smtp: bool) -> Result<()> {
+        let (is_mail, is_webhook) = (self.kind == DestinationKind::Mail, self.kind == DestinationKind::Webhook);
+        ensure!(is_mail || self.to.is_empty(), "only `kind: mail` takes `to`");
+        ensure!(is_webhook || self.secret.is_none(), "only `kind: webhook` takes a `secret`");
+        if is_mail {
+            ensure!(has_smtp, "mail needs a server; add `smtp: {{ host: HOST, from: ADDRESS }}`");
+            ensure!((1..=MAX_RECIPIENTS).contains(&self.to.len()), "`to` must list 1 to {MAX_RECIPIENTS} addresses");
+            ensure!(
+                self.url.is_none() && self.ca.is_none() && self.proxy.is_none(),
+                "mail takes no `url`, `ca` or `proxy`; its server is set under `smtp`"
+            );
+            return Ok(());
+        }
+        ensure!(!is_webhook || self.secret.is_some(), "a webhook needs a `secret` to be signed with");
+        match &self.url {
+            None => bail!("it needs a `url`"),
+            Some(Link::Plain(_)) if !is_webhook || has_login(&self.url()?) => {
+                bail!("its `url` is a secret; write `{{ env: NAME }}` or `{{ file: PATH }}`")
+            }
+            Some(_) => Ok(()),
+        }
+    }
+}
 
 impl Settings {
     /// Where people elsewhere find a run.
     pub fn run_url(&self, run: RunId) -> Option<String> {
         Some(format!("{}/api/v1/runs/{run}", self.public_url.as_ref()?.trim_end_matches('/')))
+    }
+
+    pub fn destination(&self, name: &str) -> Result<&Destination> {
+        self.notify.get(name).with_context(|| {
+            let mut mend = did_you_mean(name, self.notify.keys().map(String::as_str));
+            if mend.is_empty() {
+                mend = "; an admin adds it under `notify` there".into();
+            }
+            format!("the server's settings have no destination `{name}`{mend}")
+        })
+    }
+
+    pub(super) fn anchor_notify(&mut self, folder: &Path) {
+        let mut paths = Vec::new();
+        if let Some(Smtp { password, ca, .. }) = &mut self.smtp {
+            paths.extend(password.iter_mut().map(|secret| &mut secret.file).chain([ca]));
+        }
+        for Destination { url, secret, ca, .. } in self.notify.values_mut() {
+            paths.extend(secret.iter_mut().map(|secret| &mut secret.file).chain([ca]));
+            if let Some(Link::Secret(secret)) = url {
+                paths.push(&mut secret.file);
+            }
+        }
+        paths.into_iter().flatten().for_each(|path| *path = folder.join(&path));
+    }
+
+    pub(super) fn validate_notify(&self) -> Result<()> {
+        if let Some(text) = &self.public_url {
+            let url = web_url(text).context("cannot use `public_url`")?;
+            ensure!(
+                !has_login(&url) && url.query().or(url.fragment()).is_none() && !text.contains(char::is_whitespace),
+                "`public_url` starts every link, so it can't hold a login, a space, `?` or `#`"
+            );
+        }
+        self.smtp.iter().try_for_each(Smtp::validate)?;
+        self.notify.iter().try_for_each(|(name, destination)| {
+            // The outbox's other destinations have a colon.
+            ensure!(!name.contains(':'), "the name `{name}` under `notify` can't hold a colon");
+            destination.validate(self.smtp.is_some()).with_context(|| format!("`{name}` under `notify`"))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn load(dir: &Path, text: &str) -> Result<Settings> {
+        std::fs::write(dir.join("benchyard.yaml"), text).unwrap();
+        Settings::load(&dir.join("benchyard.yaml"))
+    }
+
+    #[test]
+    fn mistakes_name_their_cause_and_no_secret() {
+        let dir = tempfile::tempdir().unwrap();
+        for (text, cause) in [
+            ("smtp: { host: h, from: a@b.c, tls: none, username: u, password: { env: P } }", "in the clear"),
+            ("smtp: { host: h, from: a@b.c, username: u }", "both `username` and `password`"),
+            ("smtp: { host: 'h:25', from: a@b.c }", "`smtp.port`"),
+            ("smtp: { host: h, from: nobody }", "not one mail address"),
+            ("notify: { qa: { kind: mail, to: [a@b.c] } }", "mail needs a server"),
+            ("notify: { qa: { kind: slack, url: 'https://h/hunter2' } }", "is a secret"),
+            ("notify: { qa: { kind: webhook, url: 'https://u:hunter2@h', secret: { env: S } } }", "is a secret"),
+            ("notify: { qa: { kind: webhook, url: 'ftp://h', secret: { env: S } } }", "https://"),
+            ("notify: { qa: { kind: webhook, url: 'https://h' } }", "needs a `secret`"),
+            ("public_url: benchyard.example.com", "https://"),
+            ("public_url: 'https://u:hunter2@h'", "a login"),
+        ] {
+            let error = format!("{:#}", load(dir.path(), text).unwrap_err());
+            assert!(error.contains(cause) && !error.contains("hunter2"), "{error}");
+        }
+    }
+
+    #[test]
+    fn port_and_tls_follow_from_each_other() {
+        let dir = tempfile::tempdir().unwrap();
+        for (more, expected) in [
+            ("", (587, SmtpTls::Starttls)),
+            ("port: 25", (25, SmtpTls::Starttls)),
+            ("port: 465", (465, SmtpTls::Implicit)),
+            ("tls: implicit", (465, SmtpTls::Implicit)),
+        ] {
+            let smtp = load(dir.path(), &format!("smtp: {{ host: h, from: a@b.c, {more} }}")).unwrap().smtp.unwrap();
+            assert_eq!((smtp.port(), smtp.tls()), expected);
+        }
+    }
+
+    #[test]
+    fn only_committers_of_the_named_domains_get_mail() {
+        let dir = tempfile::tempdir().unwrap();
+        let text = "smtp: { host: h, from: a@b.c, committer_domains: [example.com] }";
+        let smtp = load(dir.path(), text).unwrap().smtp.unwrap();
+        assert!(smtp.mails_committer(&"dev@Example.com".parse().unwrap()));
+        assert!(!smtp.mails_committer(&"dev@not-example.com".parse().unwrap()));
     }
 }

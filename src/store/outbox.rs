@@ -34,7 +34,7 @@ pub struct NewMessage {
     pub destination: String,
     /// A destination's messages on one topic leave in order.
     pub topic: String,
-    /// Whether it makes the waiting messages on its topic pointless.
+    /// Whether it makes the undelivered messages on its topic pointless.
     pub replaces: bool,
     /// One line for whoever lists the outbox.
     pub about: String,
@@ -70,7 +70,7 @@ impl Store {
     pub(super) async fn enqueue(&self, tx: &mut Transaction, message: &NewMessage) -> Result<MessageId> {
         let (id, now) = (MessageId::random(), Moment::now());
         if message.replaces {
-            query("UPDATE outbox SET state = 'replaced', finished_at = $3 WHERE state = 'waiting' AND destination = $1 AND topic = $2")
+            query("UPDATE outbox SET state = 'replaced', finished_at = $3 WHERE state IN ('waiting', 'failed') AND destination = $1 AND topic = $2")
                 .bind(&message.destination)
                 .bind(&message.topic)
                 .bind(now)
@@ -155,6 +155,30 @@ impl Store {
         .execute(&self.writer)
         .await?;
         Ok(())
+    }
+
+    /// Also ends its destination's hold. False if it was sent or replaced.
+    pub async fn retry_message(&self, id: MessageId) -> Result<bool> {
+        let mut tx = self.begin().await?;
+        let revive = "UPDATE outbox SET state = 'waiting', retry_at = $2, finished_at = NULL WHERE id = $1 AND state IN ('waiting', 'failed')";
+        if query(revive).bind(id).bind(Moment::now()).execute(&mut *tx).await?.rows_affected() == 0 {
+            return Ok(false);
+        }
+        let release = "UPDATE outbox SET hold_until = 0 WHERE hold_until > 0 AND destination = (SELECT destination FROM outbox WHERE id = $1)";
+        query(release).bind(id).execute(&mut *tx).await?;
+        tx.commit().await?;
+        self.enqueued.notify_one();
+        Ok(true)
+    }
+
+    /// Queues the message unless one about this commit of the lab was queued before.
+    pub async fn report_broken_change(&self, commit: &str, message: &NewMessage) -> Result<()> {
+        let mut tx = self.begin().await?;
+        let first = query("INSERT INTO broken_changes (lab_commit) VALUES ($1) ON CONFLICT DO NOTHING");
+        if first.bind(commit).execute(&mut *tx).await?.rows_affected() == 1 {
+            self.enqueue(&mut tx, message).await?;
+        }
+        Ok(tx.commit().await?)
     }
 
     pub async fn message(&self, id: MessageId) -> Result<Option<Message>> {

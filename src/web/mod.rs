@@ -4,6 +4,7 @@ pub mod access;
 pub mod benches;
 mod error;
 pub mod leases;
+pub mod outbox;
 pub mod pools;
 pub mod power;
 mod roles;
@@ -52,6 +53,7 @@ fn router(app: App) -> Router {
         .merge(leases::routes())
         .merge(benches::routes())
         .merge(ssh::routes())
+        .merge(outbox::routes())
         .merge(power::routes())
         .merge(runs::routes())
         .merge(access::routes());

@@ -31,6 +31,7 @@ pub(super) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(cancel))
         .routes(routes!(run_log))
         .routes(routes!(tests))
+        .routes(routes!(junit))
         .routes(routes!(environment))
         .routes(routes!(files))
         .routes(routes!(file))
@@ -215,6 +216,12 @@ async fn tests(
     let mut tests = app.runs.tests(at.run).await?;
     tests.retain(|test| filter.failed != Some(true) || matches!(test.outcome, Outcome::Failed | Outcome::Errored));
     Ok(Json(tests))
+}
+
+/// A finished run's tests as one JUnit file
+#[utoipa::path(get, path = "/runs/{run}/junit", params(RunPath), responses((status = OK, content_type = "application/xml")))]
+async fn junit(State(app): State<App>, Path(at): Path<RunPath>) -> Reply<Response> {
+    Ok(download("application/xml", app.runs.junit(at.run).await?.into()))
 }
 
 /// The version, image and packages that a run's bench had

@@ -1,0 +1,71 @@
+//! Posts JSON to a destination, signed as Standard Webhooks specifies if it has a secret.
+
+use anyhow::{Context, Result, ensure};
+use aws_lc_rs::hmac;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use reqwest::header::CONTENT_TYPE;
+use reqwest::{Client, Url};
+use serde_json::Value;
+
+use crate::ids::MessageId;
+use crate::job::outbox::{Answer, Undelivered};
+use crate::settings::Destination;
+
+fn signature(secret: &str, id: &str, timestamp: i64, body: &str) -> Result<String> {
+    let key = match secret.strip_prefix("whsec_") {
+        Some(encoded) => BASE64_STANDARD.decode(encoded).ok().context("what follows `whsec_` in it is not base64")?,
+        None => secret.into(),
+    };
+    ensure!(!key.is_empty(), "it is empty");
+    let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), format!("{id}.{timestamp}.{body}").as_bytes());
+    Ok(format!("v1,{}", BASE64_STANDARD.encode(tag)))
+}
+
+fn client(destination: &Destination) -> Result<Client> {
+    // A redirect would turn the POST into a GET, and its 200 would pass for a delivery.
+    let mut client = Client::builder()
+        .redirect(reqwest::redirect::Policy::none())
+        .user_agent(concat!("benchyard/", env!("CARGO_PKG_VERSION")));
+    if let Some(ca) = &destination.ca {
+        let read = || anyhow::Ok(reqwest::Certificate::from_pem_bundle(&std::fs::read(ca)?)?);
+        client = client.tls_certs_merge(read().with_context(|| format!("cannot use {} as its `ca`", ca.display()))?);
+    }
+    if let Some(proxy) = &destination.proxy {
+        client = client.proxy(reqwest::Proxy::all(proxy).ok().context("its `proxy` is not a URL")?);
+    }
+    Ok(client.build()?)
+}
+
+/// Error pages like to repeat the path, which holds a chat's key.
+fn without_key(answer: &str, url: &Url) -> String {
+    let pieces = url.path().split('/').chain(url.query().unwrap_or_default().split(['&', '=']));
+    pieces.filter(|piece| piece.len() >= 8).fold(answer.into(), |answer, piece| answer.replace(piece, "***"))
+}
+
+pub async fn post(destination: &Destination, id: MessageId, body: &Value) -> Result<(), Undelivered> {
+    let (url, body) = (destination.url()?, body.to_string());
+    let mut request = client(destination)?.post(url.clone()).header(CONTENT_TYPE, "application/json");
+    if let Some(secret) = &destination.secret {
+        let (id, now) = (id.to_string(), jiff::Timestamp::now().as_second());
+        let signature = secret.reveal().and_then(|secret| signature(&secret, &id, now, &body));
+        request = request
+            .header("webhook-signature", signature.context("cannot use its `secret`")?)
+            .header("webhook-id", id)
+            .header("webhook-timestamp", now);
+    }
+    let answer = Answer::to(request.body(body)).await?;
+    Answer { body: without_key(&answer.body, &url), ..answer }.judge()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_signature_is_that_of_the_standards_own_libraries() {
+        let (secret, id) = ("whsec_MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw", "msg_p5jXN8AQM9LWM0D4loKWxJek");
+        let signed = signature(secret, id, 1614265330, r#"{"test": 2432232314}"#).unwrap();
+        assert_eq!(signed, "v1,g0hM9SsE+OTPJTGt/tmIKtSyZlE3uFJELVlNIOLJ1OE=");
+        assert!(signature("", id, 0, "").is_err());
+    }
+}
