@@ -171,3 +171,73 @@ impl Runs {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ids::MessageId;
+    use crate::store::{MessageState, NewMessage, Store};
+
+    fn answer(status: u16, retry_after: Option<&str>) -> Result<(), Undelivered> {
+        let headers = retry_after.map(|value| (RETRY_AFTER, value.parse().unwrap())).into_iter().collect();
+        Answer { status: status.try_into().unwrap(), headers, body: "no\r\nway".into() }.judge()
+    }
+
+    async fn post(store: &Store, destination: &str, topic: &str, replaces: bool) -> MessageId {
+        let [destination, topic, about, body] = [destination, topic, "", ""].map(String::from);
+        store.post(&NewMessage { kind: MessageKind::Notice, destination, topic, replaces, about, body }).await.unwrap()
+    }
+
+    #[tokio::test]
+    async fn an_answer_decides_when_the_next_attempt_is() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store::open(&dir.path().join("db")).await.unwrap();
+        let message = store.message(post(&store, "d", "t", false).await).await.unwrap().unwrap();
+        let pause = |attempts, hours: u64, delivered| {
+            let now = message.created_at + Duration::from_secs(hours * 3600);
+            match decide(&Message { attempts, ..message.clone() }, delivered, now) {
+                Attempt::Again { at, hold_until, .. } => Ok((at.since(now).as_secs(), hold_until.since(now).as_secs())),
+                Attempt::Failed { error } => Err(error),
+                Attempt::Sent => Err("sent".into()),
+            }
+        };
+        assert_eq!(pause(0, 0, answer(204, None)).unwrap_err(), "sent");
+        assert_eq!(pause(0, 0, answer(503, None)), Ok((1, 1)));
+        assert_eq!(pause(4, 0, answer(429, Some("soon"))), Ok((16, 1)));
+        assert_eq!(pause(400, 23, answer(408, None)), Ok((300, 1)));
+        assert_eq!(pause(0, 0, answer(429, Some("900"))), Ok((900, 900)));
+        assert_eq!(pause(0, 0, answer(503, Some("Fri, 01 Jan 2100 00:00:00 GMT"))), Ok((86_400, 86_400)));
+        assert_eq!(pause(0, 0, answer(404, None)).unwrap_err(), "it answered 404 Not Found: no way");
+        assert!(pause(0, 0, answer(302, None)).is_err());
+        assert!(pause(400, 24, answer(503, None)).unwrap_err().starts_with("given up after 24 hours"));
+    }
+
+    #[tokio::test]
+    async fn a_topic_keeps_its_order_and_holds_up_no_other() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store::open(&dir.path().join("db")).await.unwrap();
+        let due = async || {
+            let next = store.next_messages().await.unwrap().into_iter().filter(|(_, due)| *due <= Moment::now());
+            next.map(|(message, _)| message.id).collect::<Vec<_>>()
+        };
+        let later = Moment::now() + GIVE_UP_AFTER;
+        let again = |hold_until| Attempt::Again { error: String::new(), at: later, hold_until };
+        let (first, second) = (post(&store, "d", "a", false).await, post(&store, "d", "a", false).await);
+        let other = post(&store, "d", "b", false).await;
+        assert_eq!(due().await, [first]);
+        store.record_attempt(first, &again(Moment::default())).await.unwrap();
+        assert_eq!(due().await, [other]);
+        store.record_attempt(other, &again(later)).await.unwrap();
+        let (newer, elsewhere) = (post(&store, "d", "b", true).await, post(&store, "e", "a", false).await);
+        assert_eq!(store.message(other).await.unwrap().unwrap().state, MessageState::Replaced);
+        assert_eq!(due().await, [elsewhere], "a hold outlives the message that it came with");
+        store.record_attempt(elsewhere, &Attempt::Sent).await.unwrap();
+        assert!(store.retry_message(first).await.unwrap() && !store.retry_message(other).await.unwrap());
+        for next in [newer, first, second] {
+            assert_eq!(due().await, [next]);
+            store.record_attempt(next, &Attempt::Sent).await.unwrap();
+        }
+        store.forget_messages(later).await.unwrap();
+        assert!(store.messages(false, 10).await.unwrap().is_empty());
+    }
+}

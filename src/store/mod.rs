@@ -5,11 +5,14 @@ mod benches;
 mod columns;
 mod hand_over;
 mod installation;
+mod job_runs;
 mod leases;
+mod observed;
 mod outbox;
 mod phases;
 mod runs;
 mod snapshots;
+mod standings;
 mod test_results;
 mod tokens;
 
@@ -26,10 +29,11 @@ pub use outbox::{Attempt, Message, MessageKind, MessageState, NewMessage};
 pub use phases::Phase;
 pub use runs::{LeaseFate, Run, RunState};
 pub use snapshots::{Snapshot, SnapshotState};
+pub use standings::Series;
 pub use test_results::StoredTest;
 pub use tokens::{Holder, Priority, Quotas, Token};
 
-type Transaction = sqlx::Transaction<'static, Any>;
+pub type Transaction = sqlx::Transaction<'static, Any>;
 
 #[derive(Clone)]
 pub struct Store {
@@ -69,7 +73,8 @@ impl Store {
         self.writer.close().await;
     }
 
-    async fn begin(&self) -> Result<Transaction> {
+    /// Holds the one writer until it ends.
+    pub async fn begin(&self) -> Result<Transaction> {
         Ok(self.writer.begin().await?)
     }
 }

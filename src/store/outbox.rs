@@ -67,7 +67,7 @@ pub enum Attempt {
 
 impl Store {
     /// The message leaves if, and only if, `tx` commits.
-    pub(super) async fn enqueue(&self, tx: &mut Transaction, message: &NewMessage) -> Result<MessageId> {
+    pub async fn enqueue(&self, tx: &mut Transaction, message: &NewMessage) -> Result<MessageId> {
         let (id, now) = (MessageId::random(), Moment::now());
         if message.replaces {
             query("UPDATE outbox SET state = 'replaced', finished_at = $3 WHERE state IN ('waiting', 'failed') AND destination = $1 AND topic = $2")

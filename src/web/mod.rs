@@ -1,6 +1,7 @@
 //! The REST API: a thin front to [`crate::pool`] and [`crate::job`].
 
 pub mod access;
+mod badges;
 pub mod benches;
 mod error;
 pub mod leases;
@@ -54,6 +55,7 @@ fn router(app: App) -> Router {
         .merge(benches::routes())
         .merge(ssh::routes())
         .merge(outbox::routes())
+        .merge(badges::routes())
         .merge(power::routes())
         .merge(runs::routes())
         .merge(access::routes());
@@ -64,6 +66,7 @@ fn router(app: App) -> Router {
     api.route_layer(middleware::from_fn_with_state(app.clone(), access::authenticate))
         .route(&format!("{API}/openapi.json"), get(async move || Json(document)))
         .route("/healthz", get("ok\n"))
+        .route("/badges/{file}", get(badges::public))
         .fallback(async |uri: axum::http::Uri| {
             Error::new(
                 StatusCode::NOT_FOUND,
