@@ -53,6 +53,9 @@ pub struct Commit {
     pub reference: String,
     /// The number of the pull or merge request.
     pub request: Option<u64>,
+    /// The request is a fork's, or may be.
+    #[serde(default)]
+    pub fork: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]

@@ -3,8 +3,10 @@
 
 mod cause;
 mod collect;
+pub mod commits;
 mod drive;
 mod folder;
+mod junit;
 mod hooks;
 mod log;
 mod notify;
@@ -45,6 +47,7 @@ const OVERHEAD: Duration = Duration::from_secs(2 * 3600);
 pub struct Runs {
     pool: Arc<Pool>,
     pub folders: RunFolders,
+    commits: commits::Commits,
     live: Mutex<HashMap<RunId, Arc<Live>>>,
     /// Fires when a job's waiting runs may have their turn.
     turns: Signals<String>,
@@ -78,10 +81,11 @@ impl Runs {
     pub async fn open(pool: Arc<Pool>) -> Result<Arc<Runs>> {
         let unfinished = pool.store.unfinished_runs().await?;
         let folders = RunFolders::open(&pool.settings.data, &unfinished)?;
-        let runs = Arc::new(Runs { pool, folders, live: Mutex::default(), turns: Signals::default(), watch_errors: Mutex::default() });
+        let runs = Arc::new(Runs { pool, folders, commits: Default::default(), live: Mutex::default(), turns: Signals::default(), watch_errors: Mutex::default() });
         unfinished.into_iter().for_each(|run| runs.launch(run));
         runs.watch();
         runs.pool.spawn(runs.clone().deliver_for_ever());
+        runs.pool.spawn(notify::watch_roles(runs.pool.clone()));
         Ok(runs)
     }
 

@@ -69,6 +69,15 @@ impl Address {
         self.scheme == "ssh"
     }
 
+    /// The same for all ways of writing one repository's URL.
+    pub fn identity(&self) -> String {
+        let user = self.user.as_ref().map(|user| format!("{user}@")).unwrap_or_default();
+        match self.is_local() {
+            true => self.url.clone(),
+            false => format!("{}://{user}{}/{}", self.scheme, self.host, self.path_without_git()),
+        }
+    }
+
     /// The host's name and port; `None` for a path.
     pub fn host(&self) -> Option<(&str, u16)> {
         let (_, usual_port) = SCHEMES.into_iter().find(|(scheme, _)| *scheme == self.scheme)?;

@@ -12,6 +12,7 @@ mod outbox;
 mod phases;
 mod runs;
 mod snapshots;
+mod standings;
 mod test_results;
 mod tokens;
 
@@ -28,6 +29,7 @@ pub use outbox::{Attempt, Message, MessageKind, MessageState, NewMessage};
 pub use phases::Phase;
 pub use runs::{LeaseFate, Run, RunState};
 pub use snapshots::{Snapshot, SnapshotState};
+pub use standings::Series;
 pub use test_results::StoredTest;
 pub use tokens::{Holder, Priority, Quotas, Token};
 

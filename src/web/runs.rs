@@ -31,6 +31,7 @@ pub(super) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(cancel))
         .routes(routes!(run_log))
         .routes(routes!(tests))
+        .routes(routes!(junit))
         .routes(routes!(environment))
         .routes(routes!(files))
         .routes(routes!(file))
@@ -73,7 +74,7 @@ struct Environment {
     packages: Vec<String>,
 }
 
-async fn view(app: &App, run: Run) -> Reply<Json<RunView>> {
+pub(super) async fn view(app: &App, run: Run) -> Reply<Json<RunView>> {
     let (order, summary, lease) = (Order::of(&run)?, Summary::of(&run)?, app.pool.lease_by_id(run.lease.ok_or(anyhow::anyhow!("no lease"))?).await?);
     let mut slot = lease.slots[run.slot].clone();
     if let Some(snapshot) = run.snapshot.filter(|_| run.bench != slot.bench) {
@@ -104,8 +105,8 @@ async fn view(app: &App, run: Run) -> Reply<Json<RunView>> {
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
-struct RunPath {
-    run: RunId,
+pub(super) struct RunPath {
+    pub run: RunId,
 }
 
 /// Queue a run
@@ -215,6 +216,12 @@ async fn tests(
     let mut tests = app.runs.tests(at.run).await?;
     tests.retain(|test| filter.failed != Some(true) || matches!(test.outcome, Outcome::Failed | Outcome::Errored));
     Ok(Json(tests))
+}
+
+/// A finished run's tests as one JUnit file
+#[utoipa::path(get, path = "/runs/{run}/junit", params(RunPath), responses((status = OK, content_type = "application/xml")))]
+async fn junit(State(app): State<App>, Path(at): Path<RunPath>) -> Reply<Response> {
+    Ok(download("application/xml", app.runs.junit(at.run).await?.into()))
 }
 
 /// The version, image and packages that a run's bench had

@@ -12,6 +12,7 @@ use tar::{EntryType, Header};
 
 use super::copy::Copy;
 use crate::lab::Address;
+use crate::pool::Refusal;
 use crate::settings::Settings;
 
 // A few trees that name each other many times unfold without end.
@@ -21,15 +22,21 @@ const MAX_SUBMODULES: usize = 500;
 const MAX_GITMODULES: usize = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Author {
-    /// Someone who may push to the repository.
-    Member,
-    Stranger,
+pub enum Submodules {
+    None,
+    /// For a fork's commit.
+    Public,
+    All,
+}
+
+/// What another try would not mend.
+fn refused(error: anyhow::Error) -> Refusal {
+    Refusal::Invalid(format!("{error:#}"))
 }
 
 struct Archive<'a, W: Write> {
     settings: &'a Settings,
-    author: Author,
+    submodules: Submodules,
     tar: tar::Builder<W>,
     entries: usize,
     bytes: u64,
@@ -42,19 +49,21 @@ struct Part {
     folder: PathBuf,
 }
 
-pub fn write(settings: &Settings, copy: &Copy, commit: Oid, author: Author, to: impl Write) -> Result<()> {
-    let mut archive = Archive { settings, author, tar: tar::Builder::new(to), entries: 0, bytes: 0 };
+pub fn write(settings: &Settings, copy: &Copy, commit: Oid, submodules: Submodules, to: impl Write) -> Result<()> {
+    let mut archive = Archive { settings, submodules, tar: tar::Builder::new(to), entries: 0, bytes: 0 };
     copy.need(commit)?;
-    let (mut parts, mut submodules) = (vec![Part { copy: copy.clone(), commit, folder: PathBuf::new() }], 0);
+    let (mut parts, mut count) = (vec![Part { copy: copy.clone(), commit, folder: PathBuf::new() }], 0);
     while let Some(part) = parts.pop() {
-        let (links, declared) = part.copy.read(|repository| {
-            Ok((archive.add_files(repository, &part)?, declared(repository, part.commit)?))
-        })?;
+        let links = part.copy.read(|repository| archive.add_files(repository, &part)).map_err(refused)?;
+        if links.is_empty() || submodules == Submodules::None {
+            continue;
+        }
+        let declared = part.copy.read(|repository| declared(repository, part.commit)).map_err(refused)?;
         for (path, commit) in links {
             // As with git, a link that .gitmodules doesn't declare stays an empty folder.
             let Some((_, url)) = declared.iter().find(|(declared, _)| *declared == path) else { continue };
-            submodules += 1;
-            ensure!(submodules <= MAX_SUBMODULES, "the commit has over {MAX_SUBMODULES} submodules");
+            count += 1;
+            ensure!(count <= MAX_SUBMODULES, Refusal::Invalid(format!("it has over {MAX_SUBMODULES} submodules")));
             let folder = part.folder.join(path);
             let copy = archive.submodule(&part.copy, url, commit);
             parts.push(Part { copy: copy.with_context(|| format!("cannot get submodule {folder:?}"))?, commit, folder });
@@ -89,18 +98,25 @@ fn declared(repository: &Repository, commit: Oid) -> Result<Vec<(PathBuf, String
 
 impl<W: Write> Archive<'_, W> {
     fn submodule(&self, parent: &Copy, url: &str, commit: Oid) -> Result<Copy> {
-        let address = parent.address.join(url).context("its URL in .gitmodules is refused")?;
-        if self.author == Author::Member {
-            let copy = Copy::open(self.settings, &address)?;
-            return copy.need(commit).map(|()| copy).with_context(|| format!("cannot fetch {address}"));
+        let address = parent.address.join(url).context("its URL in .gitmodules can't be used").map_err(refused)?;
+        if self.submodules == Submodules::Public {
+            return Ok(self.public_submodule(parent, address, commit).map_err(refused)?);
         }
+        let copy = Copy::open(self.settings, &address).map_err(refused)?;
+        copy.need(commit).with_context(|| format!("cannot fetch {address} (logins go under `git` in the settings)"))?;
+        Ok(copy)
+    }
+
+    fn public_submodule(&self, parent: &Copy, address: Address, commit: Oid) -> Result<Copy> {
         let copy = Copy::public(self.settings, &address)?;
         // The server may reach hosts that are open only because strangers can't.
         ensure!(
             address.host() == parent.address.host() || is_used_by(parent, &address)?,
             "a fork can't bring in {address}, which is on another host; add it on the default branch first"
         );
-        copy.need(commit).with_context(|| format!("a fork gets only public submodules, and cannot fetch {address}"))?;
+        // The host's reason would ask for a login, which a fork is never lent.
+        let fetched = copy.need(commit).inspect_err(|error| tracing::info!("cannot fetch {address} for a fork: {error:#}"));
+        fetched.ok().with_context(|| format!("a fork gets only public submodules, and {address} gives no commit {commit} without a login"))?;
         Ok(copy)
     }
 
@@ -163,7 +179,7 @@ impl<W: Write> Archive<'_, W> {
 
 /// Whether a repository's default branch has this submodule.
 fn is_used_by(parent: &Copy, submodule: &Address) -> Result<bool> {
-    let head = parent.resolve("HEAD")?;
+    let (_, head) = parent.resolve("HEAD")?;
     let declared = parent.read(|repository| declared(repository, head))?;
     Ok(declared.iter().any(|(_, url)| parent.address.join(url).is_ok_and(|used| used.is_same_repository(submodule))))
 }

@@ -9,8 +9,10 @@ use anyhow::{Context, Result, ensure};
 use git2::{Oid, Repository};
 use sha2::{Digest, Sha256};
 
+use super::changes::{BRANCHES, Kind, TAGS};
 use super::listing::{Listing, peeled};
 use crate::lab::{Address, Bare, Hosts, Ref, Remote};
+use crate::pool::Refusal;
 use crate::settings::Settings;
 
 #[derive(Clone)]
@@ -19,13 +21,13 @@ pub struct Copy {
     bare: Bare,
 }
 
-fn digest(text: &str) -> String {
+pub fn digest(text: &str) -> String {
     hex::encode(&Sha256::digest(text)[..16])
 }
 
 impl Copy {
     pub fn open(settings: &Settings, address: &Address) -> Result<Copy> {
-        let dir = settings.data.join(format!("commits/{}.git", digest(&address.to_string())));
+        let dir = settings.data.join(format!("commits/{}.git", digest(&address.identity())));
         Ok(Copy { address: address.clone(), bare: Bare { dir, remote: settings.git.remote(address)? } })
     }
 
@@ -94,15 +96,46 @@ impl Copy {
         Ok(())
     }
 
-    /// Fetches the commit that a branch, a tag, a whole ref's name or a commit's id stands for.
-    pub fn resolve(&self, reference: &str) -> Result<Oid> {
-        if let Some(id) = reference.parse().ok().filter(|_| reference.len() == 40) {
-            return self.need(id).map(|()| id);
+    pub fn is_commit(&self, id: Oid) -> Result<bool> {
+        self.read(|repository| Ok(repository.find_object(id, None)?.as_commit().is_some()))
+    }
+
+    /// Fetches what `HEAD`, a branch, a tag or a commit's id stands for, and gives its whole name.
+    /// It is never a commit that only a request has: that may be a fork's, which needs approval.
+    pub fn resolve(&self, reference: &str) -> Result<(String, Oid)> {
+        let is_own = |name: &str| name == "HEAD" || matches!(Kind::of(name), Some(Kind::Branch | Kind::Tag));
+        let names = [BRANCHES, TAGS, ""].map(|start| format!("{start}{reference}"));
+        let is_id = (7..=40).contains(&reference.len()) && reference.bytes().all(|digit| digit.is_ascii_hexdigit());
+        let is_wanted = |name: &String| is_own(name) && !name.ends_with('}') && (is_id || names.contains(name));
+        let mut listing = self.download(|refs| refs.iter().filter(|(name, _)| is_wanted(name)).cloned().collect())?;
+        listing.retain(|name, _| is_own(name));
+        // A branch that is named like a commit must not stand in for it.
+        let named = names.iter().find_map(|name| listing.get_key_value(name)).filter(|_| !is_id || reference.len() < 40);
+        if let Some((name, id)) = named {
+            return Ok((name.clone(), *id));
         }
-        let names = ["refs/heads/", "refs/tags/", ""].map(|start| format!("{start}{reference}"));
-        let listing = self.fetch(&names.clone().into())?;
-        let found = names.iter().find_map(|name| listing.get(name).copied());
-        found.with_context(|| format!("there is no branch or tag `{reference}`; write a commit's id in full"))
+        let held = |repository: &Repository| {
+            let id = repository.find_commit_by_prefix(reference).ok()?.id();
+            let holds = |tip: &Oid| *tip == id || repository.graph_descendant_of(*tip, id).unwrap_or(false);
+            listing.values().any(holds).then(|| (id.to_string(), id))
+        };
+        let found = self.read(|repository| Ok(is_id.then(|| held(repository)).flatten()))?;
+        Ok(found.ok_or_else(|| Refusal::Invalid("it is no branch, no tag and no commit of one; push it".into()))?)
+    }
+
+    pub fn log(&self, (old, new): (Oid, Oid), few: usize) -> Result<(Vec<String>, usize)> {
+        self.read(|repository| {
+            let mut walk = repository.revwalk()?;
+            walk.push(new).and(walk.hide(old))?;
+            let ids = walk.collect::<Result<Vec<_>, _>>()?;
+            let words = |id: &Oid| {
+                let commit = repository.find_commit(*id)?;
+                let subject = String::from_utf8_lossy(commit.summary_bytes().unwrap_or_default());
+                let author = String::from_utf8_lossy(commit.author().name_bytes()).into_owned();
+                Ok(format!("{:.12} {subject:.200} ({author:.100})", id.to_string()))
+            };
+            Ok((ids.iter().take(few).map(words).collect::<Result<_>>()?, ids.len()))
+        })
     }
 
     /// The paths that differ between two commits; `None` if the first isn't here to tell.

@@ -18,7 +18,6 @@ const MAX_ANSWER: usize = 4 << 20;
 pub struct Request {
     pub number: u64,
     pub head: Option<Oid>,
-    pub source: Option<String>,
     pub target: Option<String>,
     pub open: bool,
     /// Also when that can't be told.
@@ -28,7 +27,7 @@ pub struct Request {
 impl Request {
     /// One that no forge has described.
     pub fn unknown(number: u64) -> Request {
-        Request { number, head: None, source: None, target: None, open: true, fork: true }
+        Request { number, head: None, target: None, open: true, fork: true }
     }
 
     pub fn number_in(reference: &str) -> Option<u64> {
@@ -87,7 +86,6 @@ impl RawRequest {
             target: base.branch.or(self.target_branch),
             open: !matches!(self.state.as_deref(), Some("closed" | "merged")),
             fork: from.is_none() || from != to || source.is_none(),
-            source,
         })
     }
 }
@@ -101,10 +99,10 @@ pub struct Project<'a> {
 
 impl<'a> Project<'a> {
     /// The API is reached with the CA and the proxy that `git` gives the repository.
-    pub fn of(settings: &'a Settings, clients: &Clients, repository: &Address) -> Result<Option<Project<'a>>> {
-        let Some((_, forge, name)) = settings.forges.hosting(repository) else { return Ok(None) };
+    pub fn of(settings: &'a Settings, clients: &Clients, repository: &Address) -> Result<Project<'a>> {
+        let (_, forge, name) = settings.forges.hosting(repository).context("its host is not under `forges`")?;
         let remote = settings.git.named(repository).transpose()?.unwrap_or_default();
-        Ok(Some(Project { forge, name, client: clients.get(&remote)? }))
+        Ok(Project { forge, name, client: clients.get(&remote)? })
     }
 
     pub fn call(&self, method: Method, path: &str) -> Result<RequestBuilder> {
