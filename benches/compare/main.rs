@@ -1,6 +1,7 @@
 //! Times Benchyard and its baselines in one run, on the same Debian guest. Run `scripts/bench`.
 
 mod baseline;
+mod events;
 mod workload;
 
 use std::fs;
@@ -127,6 +128,9 @@ fn commit() -> Result<String> {
 
 fn main() -> Result<()> {
     ensure!(std::env::var_os("BENCHYARD_SANDBOX").is_some(), "run scripts/bench");
+    if std::env::args().any(|word| word == "events") {
+        return events::measure();
+    }
     let dir = tempfile::tempdir()?;
     std::env::set_current_dir(&dir)?;
     output(Command::new(BENCHYARD).args(["init", "."]))?;

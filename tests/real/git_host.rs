@@ -1,4 +1,5 @@
-//! A git host on loopback: git's own HTTP server, and a forge's API that answers as it is told.
+//! A git host on loopback: git's own HTTP server, plain files under `/files`, and
+//! a forge's API that answers as it is told.
 
 use std::path::PathBuf;
 use std::process::Stdio;
@@ -7,6 +8,7 @@ use std::sync::Arc;
 use axum::body::Bytes;
 use axum::extract::State;
 use axum::http::{HeaderMap, Method, Response, Uri};
+use axum::serve::ListenerExt;
 use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
 
@@ -41,6 +43,7 @@ impl GitHost {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
+        let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
         let router = axum::Router::new().fallback(answer).with_state((root.path().to_owned(), record.clone()));
         runtime.spawn(axum::serve(listener, router).into_future());
         GitHost { url, root, record, _runtime: runtime }
@@ -66,6 +69,10 @@ async fn answer(
         let told = answers.iter().position(|(part, ..)| path.contains(part)).map(|index| answers.remove(index));
         let (_, status, body) = told.unwrap_or(("", if method == Method::POST { 201 } else { 404 }, "{}".into()));
         return reply.status(status).body(body.into()).unwrap();
+    }
+    if path.starts_with("/files/") {
+        let file = std::fs::read(root.join(&path[1..]));
+        return reply.status(if file.is_ok() { 200 } else { 404 }).body(file.unwrap_or_default().into()).unwrap();
     }
     let header = |name| headers.get(name).map_or("", |value| value.to_str().unwrap());
     if path.contains("private") && header("authorization") != LOGIN {

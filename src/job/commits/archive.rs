@@ -183,3 +183,36 @@ fn is_used_by(parent: &Copy, submodule: &Address) -> Result<bool> {
     let declared = parent.read(|repository| declared(repository, head))?;
     Ok(declared.iter().any(|(_, url)| parent.address.join(url).is_ok_and(|used| used.is_same_repository(submodule))))
 }
+
+#[cfg(test)]
+mod tests {
+    use git2::{ObjectType, Signature};
+
+    use super::*;
+    use crate::units::ByteSize;
+
+    #[test]
+    fn a_tree_that_git_would_not_make_is_refused() {
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::write(dir.path().join("settings"), "git: { ./source: }\nruns: { max_upload: 1KiB }").unwrap();
+        let settings = Settings::load(&dir.path().join("settings")).unwrap();
+        assert_eq!(settings.runs.max_upload, ByteSize(1024));
+        let source = Repository::init_bare(dir.path().join("source")).unwrap();
+        let copy = Copy::open(&settings, &Address::parse(source.path().to_str().unwrap()).unwrap()).unwrap();
+        let (blob, who) = (source.blob(&[b'a'; 400]).unwrap(), Signature::now("Test", "test@example.com").unwrap());
+        for (names, why) in [
+            (&[".."][..], "forbidden path"),
+            (&[".GIT"], "forbidden path"),
+            (&["a/b"], "forbidden path"),
+            (&["a", "a"], "forbidden path"),
+            (&["a", "b", "c"], "runs.max_upload"),
+        ] {
+            let entry = |name| [format!("100644 {name}\0").as_bytes(), blob.as_bytes()].concat();
+            let tree = source.odb().unwrap().write(ObjectType::Tree, &names.iter().flat_map(entry).collect::<Vec<_>>());
+            let commit = source.commit(None, &who, &who, "odd", &source.find_tree(tree.unwrap()).unwrap(), &[]).unwrap();
+            source.reference("refs/heads/main", commit, true, "").unwrap();
+            let error = write(&settings, &copy, commit, Submodules::All, io::sink()).unwrap_err();
+            assert!(error.is::<Refusal>() && error.to_string().contains(why), "{names:?}: {error:#}");
+        }
+    }
+}

@@ -11,11 +11,11 @@ mod hook;
 mod http;
 mod listing;
 mod look;
+mod spool;
 mod status;
 mod watcher;
 
 use std::collections::HashMap;
-use std::io::{BufWriter, Seek};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -29,8 +29,6 @@ use crate::pool::Refusal;
 use crate::settings::{Forge, Secret};
 use copy::Copy;
 pub use hook::MAX_BODY;
-
-const BUFFER: usize = 256 << 10;
 
 #[derive(Default)]
 pub(super) struct Commits {
@@ -99,14 +97,10 @@ impl Runs {
             (true, false) => archive::Submodules::All,
         };
         let copy = Copy::open(&settings, &commit.repo)?;
-        // Through a file, because a bench that reads slowly must not keep us inside libgit2.
-        let pack = move |copy: &Copy| {
-            let mut file = tempfile::tempfile_in(&settings.data)?;
-            archive::write(&settings, copy, id, submodules, BufWriter::with_capacity(BUFFER, &mut file))?;
-            file.rewind()?;
-            Ok(tokio::fs::File::from_std(file))
-        };
-        let file = copy.blocking(pack).await.with_context(|| format!("cannot check out {id} of {}", commit.repo))?;
-        Ok(guest.unpack(WORK, None, tokio::io::BufReader::with_capacity(BUFFER, file)).await?)
+        let (writer, reader) = spool::open(&settings.data)?;
+        let pack = copy.blocking(move |copy| archive::write(&settings, copy, id, submodules, writer));
+        let (packed, unpacked) = tokio::join!(pack, guest.unpack(WORK, None, reader));
+        packed.with_context(|| format!("cannot check out {id} of {}", commit.repo))?;
+        Ok(unpacked?)
     }
 }
