@@ -3,7 +3,7 @@
 use croner::Cron;
 use croner::parser::{CronParser, FixedTimeRule};
 use jiff::tz::TimeZone;
-use jiff::{Timestamp, Zoned};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::lab::fields::Field;
@@ -27,7 +27,7 @@ impl Schedule {
     /// The first time that it is due, later than `moment`.
     pub fn after(&self, moment: Moment) -> Option<Moment> {
         let start = Timestamp::from_second(moment.micros().div_euclid(1_000_000)).ok()?;
-        let start = Zoned::new(start, TimeZone::get(&self.zone).ok()?);
+        let start = start.in_tz(&self.zone).ok()?;
         let next = parse(&self.cron).ok()?.find_next_occurrence(&start, false).ok()?;
         Some(Moment::from_micros(next.timestamp().as_microsecond()))
     }
