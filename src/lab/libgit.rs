@@ -15,11 +15,11 @@ const SILENCE_TIMEOUT_MS: c_int = 60_000;
 static SETTINGS: LazyLock<RwLock<()>> = LazyLock::new(|| {
     // SAFETY: nobody is inside libgit2 before this lock exists.
     let set = unsafe {
+        // Objects are hashed when they arrive. Like git, we don't hash them again at each read.
+        git2::opts::strict_hash_verification(false);
         git2::opts::set_server_connect_timeout_in_milliseconds(CONNECT_TIMEOUT_MS)
             .and(git2::opts::set_server_timeout_in_milliseconds(SILENCE_TIMEOUT_MS))
     };
-    // Objects are hashed when they arrive. Like git, we don't hash them again at each read.
-    git2::opts::strict_hash_verification(false);
     set.expect("libgit2 refuses only negative time-outs");
     RwLock::new(())
 });
