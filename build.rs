@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 fn main() {
-    for path in ["agent", "Cargo.toml", "Cargo.lock", "migrations", "images", "recipes", "roles"] {
+    for path in ["agent", "Cargo.toml", "Cargo.lock", "migrations", "images", "jobs", "recipes", "roles"] {
         println!("cargo::rerun-if-changed={path}");
     }
     let var = |name| env::var(name).expect("cargo sets this variable");

@@ -89,6 +89,13 @@ id!(RunId, "run", "r-");
 id!(ProcessId, "process", "p-");
 id!(MessageId, "message", "m-");
 
+impl LeaseId {
+    /// Ends the names of the benches of a lease that has no name.
+    pub fn suffix(self) -> String {
+        self.to_string().replacen('l', "", 1)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -202,6 +202,8 @@ pub struct RoleSecret {
     file: Option<PathBuf>,
     #[serde(default)]
     roles: Vec<String>,
+    #[serde(default)]
+    jobs: Vec<String>,
 }
 
 impl RoleSecret {
@@ -268,12 +270,20 @@ impl Settings {
 
     /// The value of a secret that a step of `role` names.
     pub fn secret_for(&self, role: &str, name: &str) -> Result<String> {
+        self.granted(name, "role", role, |secret| &secret.roles)
+    }
+
+    pub fn secret_for_job(&self, job: &str, name: &str) -> Result<String> {
+        self.granted(name, "job", job, |secret| &secret.jobs)
+    }
+
+    fn granted(&self, name: &str, kind: &str, to: &str, allowed: fn(&RoleSecret) -> &Vec<String>) -> Result<String> {
         let secret = self.secrets.get(name).with_context(|| {
-            format!("the server has no secret {name}; add `{name}: {{ env: {name}, roles: [{role}] }}` under `secrets` in its settings")
+            format!("the server has no secret {name}; add `{name}: {{ env: {name}, {kind}s: [{to}] }}` under `secrets` in its settings")
         })?;
         ensure!(
-            secret.roles.iter().any(|allowed| allowed == role),
-            "secret {name} is not for role {role}; add the role to its `roles` in the server's settings"
+            allowed(secret).iter().any(|allowed| allowed == to),
+            "secret {name} is not for {kind} {to}; add the {kind} to its `{kind}s` in the server's settings"
         );
         secret.reveal().with_context(|| format!("cannot get secret {name}"))
     }

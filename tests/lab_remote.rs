@@ -90,7 +90,10 @@ fn assert_has(text: &str, part: &str) {
 fn init_commits_everything_and_overwrites_nothing() {
     let yard = Yard::new();
     assert_eq!(yard.sh("git -C lab status --porcelain --branch"), "## main");
-    assert_eq!(yard.sh("git -C lab ls-files schemas"), "schemas/image.json\nschemas/recipe.json\nschemas/role.json");
+    assert_eq!(
+        yard.sh("git -C lab ls-files schemas"),
+        "schemas/image.json\nschemas/job.json\nschemas/recipe.json\nschemas/role.json"
+    );
     let error = lab::init(&yard.path("lab"), &[]).unwrap_err();
     assert_has(&format!("{error:#}"), "the folder is not empty");
 }

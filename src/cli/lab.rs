@@ -9,8 +9,9 @@ use super::screen::{print, print_json, say};
 use crate::lab::{self, Catalog, Problem};
 use crate::settings::ProviderKind;
 
-static STARTER: [(&str, Dir); 3] = [
+static STARTER: [(&str, Dir); 4] = [
     ("images", include_dir!("$CARGO_MANIFEST_DIR/images")),
+    ("jobs", include_dir!("$CARGO_MANIFEST_DIR/jobs")),
     ("recipes", include_dir!("$CARGO_MANIFEST_DIR/recipes")),
     ("roles", include_dir!("$CARGO_MANIFEST_DIR/roles")),
 ];
@@ -97,16 +98,18 @@ impl Check {
             true => print_json(&catalog.problems().iter().map(as_json).collect::<Vec<_>>())?,
             false => catalog.problems().iter().try_for_each(print)?,
         }
-        if dir.join("jobs").exists() {
-            say("jobs/ is not read: this version starts runs only through `benchyard run` and the API");
-        }
         let roles = catalog.role_names().count();
         let valid = catalog.role_names().filter(|name| matches!(catalog.role(name), Some(Ok(_)))).count();
-        say(match catalog.problems().len() {
-            0 => format!("no problems; {roles} of {roles} roles are valid"),
-            1 => format!("1 problem; {valid} of {roles} roles are valid"),
-            count => format!("{count} problems; {valid} of {roles} roles are valid"),
-        });
+        let jobs = match catalog.jobs().len() {
+            0 => String::new(),
+            all => format!(" and {} of {all} jobs", catalog.jobs().values().flatten().count()),
+        };
+        let problems = match catalog.problems().len() {
+            0 => "no problems".into(),
+            1 => "1 problem".into(),
+            count => format!("{count} problems"),
+        };
+        say(format_args!("{problems}; {valid} of {roles} roles{jobs} are valid"));
         Ok(u8::from(!catalog.problems().is_empty()))
     }
 }

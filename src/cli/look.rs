@@ -25,7 +25,7 @@ pub fn or_dash(value: Option<impl ToString>) -> String {
 }
 
 /// To the second, or to the minute once it is long.
-fn roughly(span: Duration) -> Span {
+pub fn roughly(span: Duration) -> Span {
     let seconds = span.as_secs();
     Span(Duration::from_secs(if seconds < 600 { seconds } else { seconds / 60 * 60 }))
 }
@@ -115,6 +115,9 @@ pub async fn leases(client: &Client, json: bool) -> Result<()> {
 
 #[derive(clap::Args)]
 pub struct Runs {
+    /// Only this job's
+    #[arg(long)]
+    job: Option<String>,
     #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..=1000))]
     limit: u32,
     /// Only those older than this run
@@ -125,7 +128,7 @@ pub struct Runs {
 impl Runs {
     pub async fn execute(self, client: &Client, json: bool) -> Result<()> {
         let runs: Vec<RunView> =
-            client.call(Method::GET, &["runs"], &Page { limit: Some(self.limit), before: self.before }).await?;
+            client.call(Method::GET, &["runs"], &Page { job: self.job, limit: Some(self.limit), before: self.before }).await?;
         if json {
             return print_json(&runs);
         }
@@ -138,6 +141,7 @@ impl Runs {
                 .chars()
                 .take(60)
                 .collect();
+            let what = run.cause.as_ref().map_or(command, |cause| format!("{}: {cause}", run.title()));
             [
                 run.id.to_string(),
                 run.role,
@@ -146,10 +150,10 @@ impl Runs {
                 or_dash(tests),
                 roughly(Moment::now().since(run.created_at)).to_string(),
                 or_dash(took),
-                command,
+                what,
             ]
         };
-        print_table(["RUN", "ROLE", "STATE", "EXIT", "PASSED", "AGE", "TOOK", "COMMAND"], runs.into_iter().map(row))
+        print_table(["RUN", "ROLE", "STATE", "EXIT", "PASSED", "AGE", "TOOK", "WHAT"], runs.into_iter().map(row))
     }
 }
 

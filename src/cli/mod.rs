@@ -7,6 +7,7 @@ mod doctor;
 mod exec;
 mod explain;
 mod forward;
+mod jobs;
 mod lab;
 mod lease;
 mod look;
@@ -99,6 +100,12 @@ enum Command {
     Leases,
     /// Show each provider's health and use
     Providers,
+    /// List the lab's jobs, with their problems
+    Jobs,
+    /// Start a job, and print the id of each cell's run
+    Start(jobs::Start),
+    /// Repeat a job's run, with the same commit, package and role version
+    Rerun(jobs::Rerun),
     /// List runs, newest first
     Runs(look::Runs),
     /// Print a run's output, or the log of a role's latest build
@@ -132,13 +139,14 @@ pub fn main() -> u8 {
     let passes_status = std::env::args_os()
         .skip(1)
         .find(|word| word != "--json")
-        .is_some_and(|word| ["run", "exec", "shell", "report"].iter().any(|name| word == *name));
+        .is_some_and(|word| ["run", "exec", "shell", "report", "start", "rerun"].iter().any(|name| word == *name));
     let arguments = match Arguments::try_parse() {
         Ok(arguments) => arguments,
         Err(usage) if passes_status && usage.use_stderr() => {
             _ = usage.print();
             let stray = usage.get(ContextKind::InvalidArg).is_some_and(|word| !word.to_string().starts_with('-'));
-            if usage.kind() == ErrorKind::UnknownArgument && stray {
+            let takes_command = !std::env::args_os().take(3).any(|word| word == "start" || word == "rerun");
+            if usage.kind() == ErrorKind::UnknownArgument && stray && takes_command {
                 screen::say("a command goes after `--`, and a glob goes in quotes");
             }
             return ERRORED;
@@ -175,6 +183,9 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Shell(shell) => return shell.execute(&client()?).await,
         Command::Report(report) => return report.execute(json),
         Command::SshProxy(proxy) => return proxy.execute().await,
+        Command::Start(start) => return start.execute(&client()?, json).await,
+        Command::Rerun(rerun) => return rerun.execute(&client()?, json).await,
+        Command::Jobs => jobs::list(&client()?, json).await,
         Command::Init(init) => init.execute(),
         Command::Explain(explain) => explain.execute(json).await,
         Command::Serve(serve) => serve.execute(json).await,

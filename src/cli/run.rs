@@ -179,7 +179,7 @@ async fn beat(client: &Client, run: &RunView, wait: &Mutex<Wait>) -> anyhow::Err
     }
 }
 
-async fn conclude(client: &Client, run: &RunView, json: bool) -> Result<()> {
+pub async fn conclude(client: &Client, run: &RunView, json: bool) -> Result<()> {
     run.bench.iter().for_each(say_if_behind);
     run.notes.iter().for_each(say);
     if run.tests.failed + run.tests.errored > 0 {

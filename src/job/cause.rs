@@ -67,6 +67,8 @@ pub struct Package {
 pub struct Upstream {
     pub job: String,
     pub runs: Vec<RunId>,
+    /// Whether a pull request began the chain.
+    pub pull_request: bool,
 }
 
 impl Cause {

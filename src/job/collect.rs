@@ -30,19 +30,44 @@ const ATTACHMENTS: &str = "attachments/";
 /// The stamp of each result file that was there before the command started.
 pub type Stamps = HashMap<String, String>;
 
-pub struct Collector<'a> {
-    guest: &'a Guest,
-    folder: PathBuf,
+/// Gathers from each of a run's benches in turn.
+pub struct Collector {
+    root: PathBuf,
+    /// The present bench's folder below `root`, with its slash.
+    bench: String,
     limit: ByteSize,
     secrets: Vec<String>,
     taken: AtomicU64,
+    /// Of the present bench.
     stored: BTreeSet<String>,
-    pub notes: Vec<String>,
+    report: results::Report,
+    text: usize,
+    /// The globs that something matches, on any bench.
+    found_results: BTreeSet<usize>,
+    found_artifacts: BTreeSet<usize>,
+    /// A file from before the run, for each glob of results that matches one.
+    old: HashMap<usize, String>,
+    problems: Vec<String>,
+    notes: Vec<String>,
 }
 
-impl<'a> Collector<'a> {
-    pub fn new(guest: &'a Guest, folder: PathBuf, limit: ByteSize, secrets: Vec<String>) -> Collector<'a> {
-        Collector { guest, folder, limit, secrets, taken: 0.into(), stored: BTreeSet::new(), notes: Vec::new() }
+impl Collector {
+    pub fn new(root: PathBuf, limit: ByteSize, secrets: Vec<String>) -> Collector {
+        Collector {
+            root,
+            bench: String::new(),
+            limit,
+            secrets,
+            taken: 0.into(),
+            stored: BTreeSet::new(),
+            report: Default::default(),
+            text: 0,
+            found_results: BTreeSet::new(),
+            found_artifacts: BTreeSet::new(),
+            old: HashMap::new(),
+            problems: Vec::new(),
+            notes: Vec::new(),
+        }
     }
 
     fn shown(&self, text: &str) -> String {
@@ -58,72 +83,81 @@ impl<'a> Collector<'a> {
     }
 
     /// Fails only if the bench is lost. What can't be had is a note, or a problem of the results.
-    pub async fn collect(&mut self, order: &Order, stale: &Stamps) -> Result<Results> {
-        let mut results = Results { declared: !order.results.is_empty(), ..Results::default() };
-        let mut problems = Vec::new();
-        let listed = self.list(&order.results).await?.unwrap_or_else(|why| {
-            problems.push(why);
+    /// A bench with a `name` gets a folder of its own.
+    pub async fn collect(&mut self, guest: &Guest, name: Option<&str>, order: &Order, stale: &Stamps) -> Result<()> {
+        (self.bench, self.stored) = (name.map(|name| format!("{name}/")).unwrap_or_default(), BTreeSet::new());
+        let listed = list(guest, &order.results).await?.unwrap_or_else(|why| {
+            self.problems.push(why);
+            self.found_results.extend(0..order.results.len());
             Vec::new()
         });
         let (old, fresh): (Vec<_>, Vec<_>) =
             listed.into_iter().partition(|entry| stale.get(&entry.path) == Some(&entry.stamp));
-        for (index, glob) in order.results.iter().enumerate() {
-            let matches = |entry: &&Entry| entry.globs.contains(&index);
-            match (fresh.iter().find(matches), old.iter().find(matches)) {
-                (None, None) => problems.push(format!("no result file matches `{glob}` in {WORK}")),
-                (None, Some(old)) => problems.push(format!(
-                    "{} was there before the command started, and this run wrote no file that matches `{glob}`",
-                    old.path
-                )),
-                (Some(_), Some(old)) => {
-                    self.note(format!("result files from before this run are left out, such as {}", old.path))
-                }
-                (Some(_), None) => {}
-            }
-        }
-        problems.extend(self.fetch_all(&fresh, "").await?);
-        let (mut attachments, mut text) = (Vec::new(), 0);
+        self.found_results.extend(fresh.iter().flat_map(|entry| &entry.globs));
+        self.old.extend(old.iter().rev().flat_map(|entry| entry.globs.iter().map(|&glob| (glob, entry.path.clone()))));
+        let failures = self.fetch_all(guest, &fresh, "").await?;
+        self.problems.extend(failures);
+        let (mut attachments, mut all) = (Vec::new(), results::Report::default());
         for entry in fresh.iter().filter(|entry| self.stored.contains(&entry.path)) {
-            match parse(self.folder.join(&entry.path), self.secrets.clone()).await {
+            let path = format!("{}{}", self.bench, entry.path);
+            match parse(self.root.join(&path), self.secrets.clone()).await {
                 Ok(report) => {
-                    text += report.tests.iter().map(text_bytes).sum::<usize>();
-                    if results.report.tests.len() + report.tests.len() > MAX_TESTS || text > MAX_TEXT {
-                        problems.push(format!(
+                    self.text += report.tests.iter().map(text_bytes).sum::<usize>();
+                    if self.report.tests.len() + all.tests.len() + report.tests.len() > MAX_TESTS || self.text > MAX_TEXT {
+                        self.problems.push(format!(
                             "the results are over a run's limit of {MAX_TESTS} tests or {} of text",
                             ByteSize(MAX_TEXT as u64)
                         ));
                         break;
                     }
                     attachments.extend(report.tests.iter().map(|test| candidates(test, &entry.path)));
-                    results.report.merge(report);
+                    all.merge(report);
                 }
-                Err(error) => problems.push(format!("cannot read the result file {}: {error:#}", entry.path)),
+                Err(error) => self.problems.push(format!("cannot read the result file {path}: {error:#}")),
             }
         }
+        let artifacts = self.fetch_listed(guest, &order.artifacts, "").await?;
+        self.found_artifacts.extend(artifacts.iter().flat_map(|entry| &entry.globs));
+        self.attach(guest, &mut all.tests, attachments).await?;
+        self.report.merge(all);
+        Ok(())
+    }
 
-        let artifacts = self.fetch_listed(&order.artifacts, "").await?;
+    /// The results, and the notes.
+    pub fn finish(mut self, order: &Order) -> (Results, Vec<String>) {
+        let mut problems = Vec::new();
+        for (index, glob) in order.results.iter().enumerate() {
+            match (self.found_results.contains(&index), self.old.remove(&index)) {
+                (false, None) => problems.push(format!("no result file matches `{glob}` in {WORK}")),
+                (false, Some(old)) => problems.push(format!(
+                    "{old} was there before the command started, and this run wrote no file that matches `{glob}`"
+                )),
+                (true, Some(old)) => self.note(format!("result files from before this run are left out, such as {old}")),
+                (true, None) => {}
+            }
+        }
         for (index, glob) in order.artifacts.iter().enumerate() {
-            if !artifacts.iter().any(|entry| entry.globs.contains(&index)) {
+            if !self.found_artifacts.contains(&index) {
                 self.note(format!("no artifact matches `{glob}`"));
             }
         }
-        self.attach(&mut results.report.tests, attachments).await?;
-        results.problem = problems.first().map(|problem| self.shown(problem));
+        problems.append(&mut self.problems);
+        let problem = problems.first().map(|problem| self.shown(problem));
         problems.into_iter().skip(1).for_each(|problem| self.note(problem));
-        Ok(results)
+        (Results { declared: !order.results.is_empty(), report: self.report, problem }, self.notes)
     }
 
     /// Replaces each test's attachments, as written, by the paths under which they are stored.
-    async fn attach(&mut self, tests: &mut [Test], candidates: Vec<Vec<Vec<String>>>) -> Result<()> {
+    async fn attach(&mut self, guest: &Guest, tests: &mut [Test], candidates: Vec<Vec<Vec<String>>>) -> Result<()> {
         let wanted: BTreeSet<_> =
             candidates.iter().flatten().flatten().filter(|path| !self.stored.contains(*path)).collect();
         let globs: Vec<_> = wanted.into_iter().take(MAX_ATTACHMENTS).map(|path| globset::escape(path)).collect();
-        self.fetch_listed(&globs, ATTACHMENTS).await?;
+        self.fetch_listed(guest, &globs, ATTACHMENTS).await?;
         for (test, candidates) in tests.iter_mut().zip(candidates) {
             for (written, candidates) in std::mem::take(&mut test.attachments).into_iter().zip(candidates) {
                 let mut places = candidates.into_iter().flat_map(|path| [format!("{ATTACHMENTS}{path}"), path]);
                 match places.find(|path| self.stored.contains(path)) {
-                    Some(path) => test.attachments.push(path),
+                    Some(path) => test.attachments.push(format!("{}{path}", self.bench)),
                     None => self.note(format!(
                         "the attachment {written} was not collected: it is missing, or leaves the working folder {WORK}"
                     )),
@@ -133,28 +167,10 @@ impl<'a> Collector<'a> {
         Ok(())
     }
 
-    async fn list(&self, globs: &[String]) -> Result<Result<Vec<Entry>, String>> {
-        match self.guest.list(WORK, globs).await {
-            Err(guest::Error::Refused(why)) => Ok(Err(why)),
-            listed => {
-                let matchers =
-                    globs.iter().map(|glob| benchyard_agent::files::matcher(glob)).collect::<Result<Vec<_>, _>>()?;
-                let asked_for = |entry: &Entry| {
-                    let matcher = entry.globs.first().and_then(|&index| matchers.get(index));
-                    matcher
-                        .is_some_and(|matcher| Path::new(&entry.path).ancestors().any(|above| matcher.is_match(above)))
-                };
-                Ok(Some(listed?)
-                    .filter(|entries| entries.iter().all(asked_for))
-                    .ok_or("the bench listed files that were not asked for".into()))
-            }
-        }
-    }
-
-    async fn fetch_listed(&mut self, globs: &[String], prefix: &str) -> Result<Vec<Entry>> {
-        let (entries, failures) = match self.list(globs).await? {
+    async fn fetch_listed(&mut self, guest: &Guest, globs: &[String], prefix: &str) -> Result<Vec<Entry>> {
+        let (entries, failures) = match list(guest, globs).await? {
             Ok(entries) => {
-                let failures = self.fetch_all(&entries, prefix).await?;
+                let failures = self.fetch_all(guest, &entries, prefix).await?;
                 (entries, failures)
             }
             Err(why) => (Vec::new(), vec![why]),
@@ -164,11 +180,11 @@ impl<'a> Collector<'a> {
     }
 
     /// Returns why each file that it couldn't store was left out.
-    async fn fetch_all(&mut self, entries: &[Entry], prefix: &str) -> Result<Vec<String>> {
+    async fn fetch_all(&mut self, guest: &Guest, entries: &[Entry], prefix: &str) -> Result<Vec<String>> {
         let fetches: Vec<_> = entries
             .iter()
             .filter(|entry| !self.stored.contains(&entry.path))
-            .map(|entry| async { (&entry.path, self.fetch(entry, prefix).await) })
+            .map(|entry| async { (&entry.path, self.fetch(guest, entry, prefix).await) })
             .collect();
         let outcomes: Vec<_> = futures_util::stream::iter(fetches).buffered(AT_ONCE).collect().await;
         let mut failures = Vec::new();
@@ -184,18 +200,18 @@ impl<'a> Collector<'a> {
         Ok(failures)
     }
 
-    async fn fetch(&self, entry: &Entry, prefix: &str) -> Result<()> {
+    async fn fetch(&self, guest: &Guest, entry: &Entry, prefix: &str) -> Result<()> {
         let relative = inside(&entry.path).filter(|path| !entry.leads_out && path.file_name().is_some());
         let target =
-            self.folder.join(prefix).join(relative.with_context(|| format!("it leaves the working folder {WORK}"))?);
+            self.root.join(&self.bench).join(prefix).join(relative.with_context(|| format!("it leaves the working folder {WORK}"))?);
         let over = || format!("the run's files are over this server's limit of {} (`runs.max_artifacts`)", self.limit);
         ensure!(self.taken.load(Ordering::Relaxed).saturating_add(entry.size) <= self.limit.0, over());
-        let opened = self.guest.read(&format!("{WORK}/{}", entry.path)).await;
+        let opened = guest.read(&format!("{WORK}/{}", entry.path)).await;
         let misnamed =
             entry.path.contains(char::REPLACEMENT_CHARACTER) && matches!(opened, Err(guest::Error::Refused(_)));
         ensure!(!misnamed, "its name is not UTF-8; rename it, or pack it into an archive");
         let mut pieces = std::pin::pin!(opened?);
-        std::fs::create_dir_all(target.parent().unwrap_or(&self.folder))?;
+        std::fs::create_dir_all(target.parent().unwrap_or(&self.root))?;
         let copy = async {
             let mut file = tokio::io::BufWriter::with_capacity(
                 entry.size.min(1 << 20) as usize,
@@ -214,6 +230,24 @@ impl<'a> Collector<'a> {
         copy.await.inspect_err(|_| _ = std::fs::remove_file(&target))
     }
 }
+
+    async fn list(guest: &Guest, globs: &[String]) -> Result<Result<Vec<Entry>, String>> {
+        match guest.list(WORK, globs).await {
+            Err(guest::Error::Refused(why)) => Ok(Err(why)),
+            listed => {
+                let matchers =
+                    globs.iter().map(|glob| benchyard_agent::files::matcher(glob)).collect::<Result<Vec<_>, _>>()?;
+                let asked_for = |entry: &Entry| {
+                    let matcher = entry.globs.first().and_then(|&index| matchers.get(index));
+                    matcher
+                        .is_some_and(|matcher| Path::new(&entry.path).ancestors().any(|above| matcher.is_match(above)))
+                };
+                Ok(Some(listed?)
+                    .filter(|entries| entries.iter().all(asked_for))
+                    .ok_or("the bench listed files that were not asked for".into()))
+            }
+        }
+    }
 
 /// Our own fault, so never a mere note.
 fn is_full_disk(error: &anyhow::Error) -> bool {

@@ -112,6 +112,11 @@ impl RunFolders {
         Ok(remove_file(&self.spec_file(id)).and(remove_file(&self.upload(id)))?)
     }
 
+    /// Drops what an attempt that was given up had collected.
+    pub(super) fn clear_files(&self, id: RunId) -> Result<()> {
+        Ok(Some(self.files(id)).filter(|files| files.exists()).map_or(Ok(()), fs::remove_dir_all)?)
+    }
+
     pub(super) fn clear_pending(&self, id: RunId) {
         // What stays is removed at the next start.
         if let Err(error) = self.pending_files(id).iter().try_for_each(|file| remove_file(file)) {

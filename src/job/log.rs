@@ -1,11 +1,11 @@
-//! A run's log holds the process's frames as the agent sent them, so its length is the offset at
-//! which to attach again.
+//! A run's log holds each step's frames as the agent sent them, so what it has of a step is the
+//! offset at which to attach again.
 
 use std::fs::{self, File};
-use std::io::{self, BufReader, Read, SeekFrom, Write};
+use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use benchyard_agent::frame::{self, HEADER, Kind};
 use benchyard_agent::protocol::Exit;
 use bytes::Bytes;
@@ -18,17 +18,19 @@ use crate::ids::RunId;
 pub struct Log {
     file: File,
     pub length: u64,
-    /// Known if the log is complete.
+    /// Known if the step is complete.
     pub exit: Option<Exit>,
 }
 
 impl Log {
-    /// Drops a last frame that a crash left half written.
-    pub fn open(path: &Path) -> Result<Log> {
+    /// Reads the latest step, which starts at `from`. Drops a last frame that a crash left half written.
+    pub fn open(path: &Path, from: u64) -> Result<Log> {
         fs::create_dir_all(path.parent().context("the log has no folder")?)?;
         let file = File::options().read(true).append(true).create(true).open(path)?;
         let (size, mut reader) = (file.metadata()?.len(), BufReader::new(&file));
-        let (mut length, mut exit, mut header) = (0, None, [0; HEADER]);
+        ensure!(from <= size, "the end of the run's log is lost");
+        reader.seek(SeekFrom::Start(from))?;
+        let (mut length, mut exit, mut header) = (from, None, [0; HEADER]);
         while reader.read_exact(&mut header).is_ok() {
             let [kind, payload @ ..] = header;
             let payload = u32::from_be_bytes(payload);
@@ -109,7 +111,7 @@ mod tests {
                 .concat();
         for cut in 0..=whole.len() {
             fs::write(dir.path().join("log"), &whole[..cut]).unwrap();
-            let log = Log::open(&dir.path().join("log")).unwrap();
+            let log = Log::open(&dir.path().join("log"), 0).unwrap();
             let expected = if cut == whole.len() { (cut, Some(exit)) } else { (if cut < 8 { 0 } else { 8 }, None) };
             assert_eq!((log.length as usize, log.exit), expected);
             assert_eq!(fs::read(dir.path().join("log")).unwrap(), whole[..expected.0]);

@@ -1,6 +1,9 @@
 //! Runs: lease, upload, run, collect, recycle. The server drives each one, so a run outlives both
 //! its client's connection and the server's own restart.
 
+mod admit;
+mod after;
+mod attempt;
 mod cause;
 mod collect;
 mod drive;
@@ -10,9 +13,13 @@ mod log;
 mod notify;
 pub mod outbox;
 mod outcomes;
+mod progress;
 mod queue;
 mod request;
 mod schedule;
+mod start;
+mod status;
+mod steps;
 mod verdict;
 mod watch;
 
@@ -28,12 +35,14 @@ use tokio::sync::watch::Sender;
 
 use crate::ids::RunId;
 use crate::pool::{LeaseRequest, Pool, Refusal, Signals};
-use crate::store::{LeaseState, Run, RunState, Token};
+use crate::store::{Lease, LeaseState, Run, RunState, Token};
 pub use cause::{Cause, Commit, Event, Package, Upstream};
 pub use folder::{RunFile, RunFolders, inside};
 pub use outcomes::TestOutcome;
+pub use progress::{StepState, StepView};
 pub use queue::Observation;
 pub use request::{Order, RunRequest, check_command};
+pub use status::JobStatus;
 pub use verdict::{ERRORED, Summary};
 
 /// Where uploads go and commands start.
@@ -87,6 +96,7 @@ impl Runs {
 
     fn launch(self: &Arc<Self>, run: Run) {
         let live = Arc::new(Live::default());
+        run.cancelled.as_ref().inspect(|why| live.cancel(why));
         self.live.lock().insert(run.id, live.clone());
         self.pool.spawn(self.clone().drive(run, live));
     }
@@ -132,6 +142,13 @@ impl Runs {
 
     pub async fn get(&self, id: RunId) -> Result<Run> {
         Ok(self.pool.store.run(id).await?.ok_or_else(|| Refusal::NotFound(format!("there is no run {id}")))?)
+    }
+
+    pub async fn lease_of(&self, run: &Run) -> Result<Option<Lease>> {
+        match run.lease {
+            Some(lease) => self.pool.lease_by_id(lease).await.map(Some),
+            None => Ok(None),
+        }
     }
 
     /// For a caller who means to steer it.

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::WORK;
 use crate::ids::SnapshotId;
-use crate::lab::{Cell, Job, Variant, tidy_glob};
+use crate::lab::{Cell, Job, JobAction, JobStep, Variant, tidy_glob};
 use crate::pool::{Pool, Refusal};
 use crate::store::{Lease, Priority, Run};
 use crate::units::Span;
@@ -106,6 +106,20 @@ impl Order {
             cell,
             like: Vec::new(),
         }
+    }
+
+    /// A `benchyard run` has one, on the bench in `slot`. Its text is only for show.
+    pub(super) fn steps(&self, slot: usize) -> Vec<JobStep> {
+        let command = || {
+            let action = JobAction::Run(self.command.join(" "));
+            vec![JobStep { name: None, action, bench: slot, timeout: None, env: BTreeMap::new(), always: false }]
+        };
+        self.job.as_ref().map_or_else(command, |job| job.steps.clone())
+    }
+
+    /// What the job calls the bench in a slot, if it has `benches`.
+    pub(super) fn bench_name(&self, slot: usize) -> Option<&str> {
+        Some(self.job.as_ref()?.benches.get(slot)?.name.as_str()).filter(|name| !name.is_empty())
     }
 
     pub fn of(run: &Run) -> Result<Order> {

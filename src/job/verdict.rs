@@ -3,12 +3,13 @@
 use benchyard_agent::protocol::Exit;
 use serde::{Deserialize, Serialize};
 
+use super::progress::StepRecord;
 use crate::results::{Counts, Report};
 use crate::store::{Run, RunState};
 
 /// The exit status for every fault of ours.
 pub const ERRORED: u8 = 125;
-const TIMED_OUT: u8 = 124;
+pub const TIMED_OUT: u8 = 124;
 const KILLED: u8 = 128 + 9;
 
 pub enum Ending {
@@ -36,6 +37,7 @@ pub struct Summary {
     pub notes: Vec<String>,
     pub tests: Counts,
     pub kept: bool,
+    pub steps: Vec<Option<StepRecord>>,
 }
 
 impl Summary {

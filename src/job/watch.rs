@@ -18,6 +18,18 @@ impl Runs {
     /// Starts what watches for events. Each ends with the server.
     pub(super) fn watch(self: &Arc<Self>) {
         self.pool.spawn(self.clone().follow_schedules());
+        self.pool.spawn(self.clone().forget_old_errors());
+    }
+
+    /// Nobody would clear the error of something that is no longer watched.
+    async fn forget_old_errors(self: Arc<Self>) {
+        let events = || -> BTreeMap<_, _> { self.jobs().iter().map(|job| (job.name.clone(), serde_json::json!(job.on).to_string())).collect() };
+        let (mut lab, mut before) = (self.pool.lab_changes(), events());
+        while lab.changed().await.is_ok() {
+            let now = events();
+            self.watch_errors.lock().retain(|job, _| now.get(job) == before.get(job));
+            before = now;
+        }
     }
 
     /// The valid jobs at the lab's head.
@@ -43,7 +55,7 @@ impl Runs {
     }
 
     /// Records how the last look at `what`, such as a URL, went. `benchyard jobs` shows a failure
-    /// until a look succeeds or the lab changes.
+    /// until a look succeeds or the job's `on` changes.
     pub fn watched(&self, job: &str, what: &str, error: Option<&anyhow::Error>) {
         let mut errors = self.watch_errors.lock();
         match error.map(|error| format!("{error:#}")) {

@@ -77,7 +77,7 @@ impl Address {
         path.strip_suffix(".git").unwrap_or(&path).to_owned()
     }
 
-    pub(super) fn is_same_repository(&self, other: &Address) -> bool {
+    pub fn is_same_repository(&self, other: &Address) -> bool {
         self.covers(other).and(other.covers(self)).is_some()
     }
 

@@ -3,6 +3,7 @@
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
+use super::job::job_schema;
 use super::step;
 use crate::units::{ByteSize, Span};
 
@@ -13,10 +14,10 @@ pub fn schemas() -> Vec<(&'static str, String)> {
         schema.insert("title".into(), json!(format!("Benchyard {name}")));
         (name, format!("{:#}\n", schema.as_value()))
     };
-    [("image", image()), ("recipe", recipe()), ("role", role())].map(document).into()
+    [("image", image()), ("recipe", recipe()), ("role", role()), ("job", job_schema())].map(document).into()
 }
 
-fn object(properties: Value, required: &[&str]) -> Schema {
+pub(super) fn object(properties: Value, required: &[&str]) -> Schema {
     json_schema!({
         "type": "object",
         "properties": properties,
@@ -25,24 +26,24 @@ fn object(properties: Value, required: &[&str]) -> Schema {
     })
 }
 
-fn text(about: &str) -> Value {
+pub(super) fn text(about: &str) -> Value {
     json!({ "type": ["string", "number", "boolean"], "description": about })
 }
 
-fn texts(about: &str) -> Value {
+pub(super) fn texts(about: &str) -> Value {
     let scalar = json!({ "type": ["string", "number"] });
     json!({ "anyOf": [scalar, { "type": "array", "items": scalar }], "description": about })
 }
 
-fn flag(about: &str) -> Value {
+pub(super) fn flag(about: &str) -> Value {
     json!({ "type": "boolean", "description": about })
 }
 
-fn count(least: u32, about: &str) -> Value {
+pub(super) fn count(least: u32, about: &str) -> Value {
     json!({ "type": "integer", "minimum": least, "description": about })
 }
 
-fn unit<T: JsonSchema>(about: &str) -> Schema {
+pub(super) fn unit<T: JsonSchema>(about: &str) -> Schema {
     let mut schema = T::json_schema(&mut SchemaGenerator::default());
     schema.insert("description".into(), about.into());
     schema
@@ -166,13 +167,13 @@ fn role() -> Schema {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
     use crate::lab::{dry_run, from, image, recipe, role};
 
-    fn assert_keys(map: &Value, keys: &[&str]) {
+    pub fn assert_keys(map: &Value, keys: &[&str]) {
         let found = map.as_object().unwrap().keys().map(String::as_str);
         assert_eq!(BTreeSet::from_iter(found), keys.iter().copied().collect());
     }

@@ -149,7 +149,7 @@ impl Pool {
             let slot = match &name {
                 Some(name) if roles.len() == 1 => name.clone(),
                 Some(name) => format!("{name}-{label}"),
-                None => format!("{label}-{}", id.to_string().trim_start_matches("l-")),
+                None => format!("{label}{}", id.suffix()),
             };
             let unmerged = commit.as_ref().is_some_and(|(_, unmerged)| *unmerged);
             let mut variant =

@@ -166,6 +166,8 @@ impl Pool {
         let labels = lease::labels(lease.slots.iter().map(|slot| slot.role.as_str()));
         let hosts = lease.slots.iter().zip(labels).zip(joined.addresses).filter_map(|((slot, label), address)| {
             let hostname = slot.bench.map(|bench| identity::hostname(&slot.role, bench));
+            // A job names its benches itself.
+            let label = slot.name.strip_suffix(&lease.id.suffix()).map_or(label, str::to_owned);
             Some((address?, [label, slot.name.clone()].into_iter().chain(hostname).collect()))
         });
         let membership = Membership { hosts: hosts.collect(), card: joined.card };

@@ -183,6 +183,12 @@ impl Pool {
         self.lab.changes.subscribe()
     }
 
+    /// Whether a secret went into the benches of a snapshot.
+    pub async fn holds_secrets(&self, snapshot: crate::ids::SnapshotId) -> Result<bool> {
+        let role = self.lab.role_of(&self.store.snapshot(snapshot).await?).await?;
+        Ok(role.recipes.iter().flat_map(|recipe| &recipe.steps).any(|step| !step.secrets.is_empty()))
+    }
+
     /// Fetches the lab now.
     pub async fn fetch_lab(&self) -> Result<()> {
         let lab = &self.lab;

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-use sqlx::{query, query_as};
+use sqlx::{query, query_as, query_scalar};
 
 use super::columns::Flag;
 use super::hand_over::TermsOf;
@@ -146,31 +146,32 @@ impl Store {
     pub async fn finish_run(
         &self,
         tx: &mut Transaction,
-        run: &Run,
+        id: RunId,
         state: RunState,
         fate: LeaseFate,
         tests: &[StoredTest],
         summary: impl FnOnce(bool) -> Result<String>,
     ) -> Result<Option<Run>> {
-        let kept = match (run.lease, fate) {
+        let lease: Option<LeaseId> = query_scalar("SELECT lease FROM runs WHERE id = $1").bind(id).fetch_one(&mut **tx).await?;
+        let kept = match (lease, fate) {
             (Some(lease), LeaseFate::Kept { until, cap }) => leases::keep(tx, lease, until, cap).await?,
             _ => false,
         };
-        if let Some(lease) = run.lease.filter(|_| !kept && !matches!(fate, LeaseFate::Stays)) {
+        if let Some(lease) = lease.filter(|_| !kept && !matches!(fate, LeaseFate::Stays)) {
             leases::release(tx, lease).await?;
         }
         let mut finished = query_as(
             "UPDATE runs SET state = $2, summary = $3, finished_at = $4, progress = NULL
              WHERE id = $1 AND state IN ('queued', 'running') RETURNING *",
         )
-        .bind(run.id)
+        .bind(id)
         .bind(state)
         .bind(summary(kept)?)
         .bind(Moment::now())
         .fetch_all(&mut **tx)
         .await?;
         if !finished.is_empty() {
-            test_results::insert(tx, run.id, tests).await?;
+            test_results::insert(tx, id, tests).await?;
         }
         Ok(finished.pop())
     }
@@ -180,9 +181,24 @@ impl Store {
     }
 
     /// Newest first, from the one after `before`.
-    pub async fn runs(&self, before: Option<RunId>, limit: u32) -> Result<Vec<Run>> {
-        let page = "SELECT * FROM runs WHERE created_at < COALESCE((SELECT created_at FROM runs WHERE id = $1), $2) ORDER BY created_at DESC LIMIT $3";
-        Ok(query_as(page).bind(before).bind(i64::MAX).bind(i64::from(limit)).fetch_all(&self.readers).await?)
+    pub async fn runs(&self, job: Option<&str>, before: Option<RunId>, limit: u32) -> Result<Vec<Run>> {
+        macro_rules! page {
+            ($filter:literal) => {
+                query_as(concat!(
+                    "SELECT * FROM runs WHERE created_at < COALESCE((SELECT created_at FROM runs WHERE id = $1), $2) ",
+                    $filter,
+                    " ORDER BY created_at DESC LIMIT $3"
+                ))
+                .bind(before)
+                .bind(i64::MAX)
+                .bind(i64::from(limit))
+            };
+        }
+        let page = match job {
+            Some(job) => page!("AND job = $4").bind(job),
+            None => page!(""),
+        };
+        Ok(page.fetch_all(&self.readers).await?)
     }
 
     pub async fn unfinished_runs(&self) -> Result<Vec<Run>> {

@@ -3,6 +3,7 @@
 pub mod access;
 pub mod benches;
 mod error;
+pub mod jobs;
 pub mod leases;
 pub mod pools;
 pub mod power;
@@ -54,6 +55,7 @@ fn router(app: App) -> Router {
         .merge(ssh::routes())
         .merge(power::routes())
         .merge(runs::routes())
+        .merge(jobs::routes())
         .merge(access::routes());
     let (api, mut document) =
         OpenApiRouter::with_openapi(<Document as utoipa::OpenApi>::openapi()).nest(API, api).split_for_parts();

@@ -1,5 +1,7 @@
 //! Runs.
 
+use std::collections::BTreeMap;
+
 use axum::Json;
 use axum::body::Body;
 use axum::extract::{Path, Query, State};
@@ -15,7 +17,8 @@ use utoipa_axum::routes;
 use super::leases::LeasedBench;
 use super::{App, BYTES, Caller, Reply, TEXT, download, download_file, reader};
 use crate::ids::{LeaseId, RunId};
-use crate::job::{Order, RunFile, RunRequest, Summary, TestOutcome};
+use crate::job::{Cause, Order, RunFile, RunRequest, StepView, Summary, TestOutcome};
+use crate::lab::cell_label;
 use crate::moment::Moment;
 use crate::pool::{Refusal, Waiting};
 use crate::results::{Counts, Outcome};
@@ -41,11 +44,18 @@ pub struct RunView {
     pub id: RunId,
     /// Null for `benchyard run`.
     pub job: Option<String>,
+    /// Its value on each axis of the job's matrix.
+    pub cell: BTreeMap<String, String>,
+    pub cause: Option<Cause>,
+    /// It waits for an admin's approval, or never got it.
+    pub held: bool,
     pub state: RunState,
+    pub steps: Vec<StepView>,
     pub role: String,
     pub command: Vec<String>,
     pub link: Option<String>,
-    pub lease: LeaseId,
+    /// Null while a job's run waits for its turn.
+    pub lease: Option<LeaseId>,
     pub bench: Option<LeasedBench>,
     pub waiting: Option<Waiting>,
     /// How long the client may be silent, if the run wants heartbeats.
@@ -63,6 +73,14 @@ pub struct RunView {
     pub finished_at: Option<Moment>,
 }
 
+impl RunView {
+    /// Its job and cell.
+    pub fn title(&self) -> String {
+        let job = self.job.as_deref().unwrap_or("-");
+        if self.cell.is_empty() { job.into() } else { format!("{job} ({})", cell_label(&self.cell)) }
+    }
+}
+
 /// What a run's bench really had.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 struct Environment {
@@ -73,29 +91,47 @@ struct Environment {
     packages: Vec<String>,
 }
 
-async fn view(app: &App, run: Run) -> Reply<Json<RunView>> {
-    let (order, summary, lease) = (Order::of(&run)?, Summary::of(&run)?, app.pool.lease_by_id(run.lease.ok_or(anyhow::anyhow!("no lease"))?).await?);
-    let mut slot = lease.slots[run.slot].clone();
-    if let Some(snapshot) = run.snapshot.filter(|_| run.bench != slot.bench) {
-        let Snapshot { version, provider, .. } = app.pool.store.snapshot(snapshot).await?;
-        slot = Slot { bench: run.bench, phase: None, version: Some(version), provider: Some(provider), ..slot };
+pub(super) async fn views(app: &App, runs: Vec<Run>) -> Reply<Json<Vec<RunView>>> {
+    let mut views = Vec::new();
+    for run in runs {
+        views.push(view(app, run).await?.0);
     }
+    Ok(Json(views))
+}
+
+pub(super) async fn view(app: &App, run: Run) -> Reply<Json<RunView>> {
+    let (order, summary, lease) = (Order::of(&run)?, Summary::of(&run)?, app.runs.lease_of(&run).await?);
+    let mut slot = lease.as_ref().map(|lease| lease.slots[run.slot].clone());
+    if let Some((slot, snapshot)) = slot.as_mut().filter(|slot| run.bench != slot.bench).zip(run.snapshot) {
+        let Snapshot { version, provider, .. } = app.pool.store.snapshot(snapshot).await?;
+        *slot = Slot { bench: run.bench, phase: None, version: Some(version), provider: Some(provider), ..slot.clone() };
+    }
+    let waiting = match &lease {
+        _ if run.state.is_final() || run.bench.is_some() => None,
+        Some(lease) => app.pool.waiting(lease),
+        None => app.runs.held_up(&run, &order).await?,
+    };
+    let meant = order.job.as_ref().map(|job| job.roles(&order.cell)[run.slot].to_owned());
     Ok(Json(RunView {
         id: run.id,
+        cause: Cause::of(&run)?,
+        steps: StepView::all(&run, &order, &summary)?,
         job: run.job,
+        cell: order.cell,
+        held: run.held,
         state: run.state,
-        role: slot.role.clone(),
+        role: slot.as_ref().map(|slot| slot.role.clone()).or(meant).unwrap_or_default(),
         command: order.command,
         link: order.link,
-        lease: lease.id,
-        bench: LeasedBench::of(&slot),
-        waiting: app.pool.waiting(&lease).filter(|_| run.state == RunState::Queued),
+        lease: run.lease,
+        bench: slot.as_ref().and_then(LeasedBench::of),
+        waiting,
         heartbeat: order.heartbeat.then_some(app.pool.settings.runs.heartbeat),
         exit_code: summary.exit_code,
         reason: summary.reason,
         notes: summary.notes,
         tests: summary.tests,
-        kept_until: (summary.kept && lease.state == LeaseState::Active).then_some(lease.deadline),
+        kept_until: lease.filter(|lease| summary.kept && lease.state == LeaseState::Active).map(|lease| lease.deadline),
         created_at: run.created_at,
         started_at: run.started_at,
         finished_at: run.finished_at,
@@ -104,8 +140,8 @@ async fn view(app: &App, run: Run) -> Reply<Json<RunView>> {
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
-struct RunPath {
-    run: RunId,
+pub(super) struct RunPath {
+    pub run: RunId,
 }
 
 /// Queue a run
@@ -121,6 +157,8 @@ async fn create_run(
 #[derive(Debug, Serialize, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 pub struct Page {
+    /// Only this job's.
+    pub job: Option<String>,
     /// Default 50, at most 1,000.
     pub limit: Option<u32>,
     /// The last run of the page before.
@@ -133,12 +171,12 @@ async fn list_runs(State(app): State<App>, Query(page): Query<Page>) -> Reply<Js
     if let Some(before) = page.before {
         app.runs.get(before).await?;
     }
-    let runs = app.pool.store.runs(page.before, page.limit.unwrap_or(50).min(1000)).await?;
-    let mut views = Vec::new();
-    for run in runs {
-        views.push(view(&app, run).await?.0);
+    let runs = app.pool.store.runs(page.job.as_deref(), page.before, page.limit.unwrap_or(50).min(1000)).await?;
+    // A job that has left the lab keeps its runs.
+    if let Some(job) = page.job.filter(|job| runs.is_empty() && page.before.is_none() && !app.pool.roles().catalog.jobs().contains_key(job)) {
+        app.runs.job(&job)?;
     }
-    Ok(Json(views))
+    views(&app, runs).await
 }
 
 /// One run
@@ -221,7 +259,7 @@ async fn tests(
 #[utoipa::path(get, path = "/runs/{run}/environment", params(RunPath), responses((status = OK, body = Environment)))]
 async fn environment(State(app): State<App>, Path(at): Path<RunPath>) -> Reply<Json<Environment>> {
     let run = app.runs.get(at.run).await?;
-    let snapshot = run.snapshot.or(app.pool.lease_by_id(run.lease.ok_or(anyhow::anyhow!("no lease"))?).await?.slots[run.slot].snapshot);
+    let snapshot = run.snapshot.or(app.runs.lease_of(&run).await?.and_then(|lease| lease.slots[run.slot].snapshot));
     let snapshot = app
         .pool
         .store

@@ -24,6 +24,7 @@ mod contract;
 mod crashes;
 mod debian;
 mod isolation;
+mod jobs;
 mod leases;
 mod recipes;
 mod rollouts;

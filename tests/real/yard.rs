@@ -136,7 +136,7 @@ impl Yard {
         });
         all.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
         fs::write(yard.path("benchyard.yaml"), all.to_string()).unwrap();
-        yard.git("rm -q roles/web.yaml");
+        yard.git("rm -q roles/web.yaml jobs/shop-check.yaml");
         yard.push(&[&[("images/tiny.yaml", tiny_image().as_str())], files].concat());
         yard
     }

@@ -4,10 +4,12 @@ mod events;
 mod patterns;
 mod read;
 mod schedule;
+mod schema;
 mod steps;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +20,7 @@ use crate::units::Span;
 pub use patterns::{Patterns, tidy_glob};
 pub(super) use read::read;
 pub use schedule::Schedule;
+pub(super) use schema::schema as job_schema;
 
 /// One value from each axis of a matrix.
 pub type Cell = BTreeMap<String, String>;
@@ -201,6 +204,27 @@ impl Job {
             *last = role;
         }
         roles
+    }
+}
+
+impl JobStep {
+    /// One short line.
+    pub fn title(&self) -> String {
+        let text = match (&self.name, &self.action) {
+            (Some(text), _) | (_, JobAction::Run(text)) => text.trim().to_owned(),
+            (_, JobAction::Install(names)) => format!("install {}", names.join(" ")),
+            (_, JobAction::Reboot) => "reboot".into(),
+        };
+        let start: String = text.chars().take_while(|c| !c.is_control()).take(72).collect();
+        if start == text { start } else { start + " ..." }
+    }
+
+    /// How long it may take when `left` of the job's time is left.
+    pub fn allowed(&self, left: Duration) -> Duration {
+        match self.always {
+            true => self.timeout.map_or(Duration::from_mins(10), |own| own.0),
+            false => self.timeout.map_or(left, |own| own.0.min(left)),
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod explaining;
 mod external;
+mod jobs;
 mod loading;
 mod playbooks;
 mod problems;

@@ -1,0 +1,161 @@
+//! What a job's run goes through before it has benches: approval, its turn, its commit and its lease.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::attempt::Secrets;
+use super::drive::Driver;
+use super::{Cause, OVERHEAD, Order, Runs};
+use crate::lab::{Job, JobPriority, Variant};
+use crate::moment::Moment;
+use crate::pool::{LeaseRequest, Refusal, Waiting};
+use crate::store::{Lease, NewLease, Priority, Run, Snapshot, Token};
+
+/// How soon a waiting run sees that the lab has raised its job's `concurrency`.
+const RECHECK: Duration = Duration::from_secs(30);
+const SHOWN_PACKAGES: usize = 50;
+
+/// Whom a job leases as.
+pub(super) fn token_of(job: &Job) -> Token {
+    let priority = match job.priority {
+        JobPriority::Low => Priority::Low,
+        JobPriority::Normal => Priority::Normal,
+        JobPriority::High => Priority::High,
+    };
+    Token { name: format!("job:{}", job.name), user: "jobs".into(), admin: false, priority, created_at: Moment::now() }
+}
+
+impl Runs {
+    /// The lab's word counts, not that of the run's copy of its job.
+    fn concurrency(&self, job: &Job) -> Option<u32> {
+        self.job(&job.name).map_or(job.concurrency, |job| job.concurrency)
+    }
+
+    /// Why a job's run may not ask for benches yet.
+    pub async fn held_up(&self, run: &Run, order: &Order) -> Result<Option<Waiting>> {
+        if run.held {
+            return Ok(Some(Waiting { position: 0, reason: "an admin has to approve it".into() }));
+        }
+        let Some(limit) = order.job.as_ref().and_then(|job| self.concurrency(job)) else { return Ok(None) };
+        let before = (self.pool.store.runs_ahead(run).await? as usize).checked_sub(limit as usize);
+        let reason = format!("its job has `concurrency: {limit}`, and other runs come first");
+        Ok(before.map(|before| Waiting { position: before + 1, reason }))
+    }
+}
+
+impl Driver<'_> {
+    /// Returns the run once it has a lease, which may still be waiting.
+    pub async fn admit(&self, job: &Job) -> Result<(Run, Secrets)> {
+        let (runs, pool) = (self.runs, &self.runs.pool);
+        let mut turn = runs.turns.subscribe(job.name.clone());
+        loop {
+            let run = runs.get(self.run.id).await?;
+            // It may have been superseded between its commit and its launch.
+            if let Some(why) = &run.cancelled {
+                self.live.cancel(why);
+                return std::future::pending().await;
+            }
+            if run.lease.is_none() && runs.held_up(&run, &self.order).await?.is_some() {
+                _ = tokio::time::timeout(RECHECK, turn.fired()).await;
+                continue;
+            }
+            let cause = Cause::of(&run)?.context("it has no cause")?;
+            let reveal = |name: &String| match pool.settings.secret_for_job(&job.name, name) {
+                Ok(value) => Ok((name.clone(), value)),
+                Err(error) => Err(Refusal::Invalid(format!("{error:#}"))),
+            };
+            let secrets = job.secrets.iter().filter(|_| !cause.untrusted).map(reveal).collect::<Result<_, _>>()?;
+            if run.lease.is_some() {
+                return Ok((run, secrets));
+            }
+            let pinned = runs.pin(job, cause.clone()).await?;
+            if pinned != cause {
+                pool.store.pin_cause(&run, &serde_json::to_string(&pinned)?).await?;
+            }
+            let lease = self.draft(job).await?;
+            pool.store.admit(&run, runs.concurrency(job), &lease, &pool.terms()).await?;
+            pool.wake();
+        }
+    }
+
+    /// Each bench is asked for on its own, since a re-run's may come from different commits of the lab.
+    async fn draft(&self, job: &Job) -> Result<NewLease> {
+        let (pool, order, token) = (&self.runs.pool, &self.order, token_of(job));
+        let afterwards = job.steps.iter().filter(|step| step.always).map(|step| step.allowed(Duration::ZERO));
+        let ttl = job.timeout.0 + afterwards.sum() + OVERHEAD;
+        pool.check_ttl("a time-out", job.timeout.0)?;
+        let mut whole = None::<NewLease>;
+        for (slot, role) in job.roles(&order.cell).into_iter().enumerate() {
+            let reference = match order.like.get(slot) {
+                Some(&former) => self.former_commit(pool.store.snapshot(former).await?),
+                None => None,
+            };
+            let wish = LeaseRequest {
+                roles: vec![role.into()],
+                name: None,
+                image: order.cell.get("image").cloned(),
+                reference,
+                with_secrets: false,
+                priority: None,
+                ttl,
+                wait: job.wait.0,
+                require_current: false,
+            };
+            let mut part = pool.draft_lease(&token, wish).await?;
+            let roles = std::mem::take(&mut part.slots).into_iter().map(|(_, role)| role);
+            let whole = whole.get_or_insert(NewLease { require_current: !order.like.is_empty(), ..part });
+            let name = format!("{}{}", order.bench_name(slot).unwrap_or(role), whole.id.suffix());
+            whole.slots.extend(roles.map(|role| (name.clone(), role)));
+        }
+        whole.context("the job has no bench")
+    }
+
+    /// The commit of the lab that gives this snapshot's version, unless the head does.
+    fn former_commit(&self, snapshot: Snapshot) -> Option<String> {
+        let variant = Variant::of(&snapshot.role);
+        let head = self.runs.pool.roles().catalog.role(&Variant { commit: None, unmerged: false, ..variant }.to_string());
+        let unchanged = head.is_some_and(|role| role.is_ok_and(|role| role.version == snapshot.version));
+        (!unchanged).then(|| variant.commit.unwrap_or(&snapshot.lab_commit).to_owned())
+    }
+
+    /// Refuses benches that the run must not have, and says how they differ from what was meant.
+    pub async fn examine(&self, lease: &Lease, cause: Option<&Cause>) -> Result<Vec<String>> {
+        let (Some(job), Some(cause)) = (&self.order.job, cause) else { return Ok(Vec::new()) };
+        let (pool, mut notes) = (&self.runs.pool, Vec::new());
+        if cause.untrusted && !job.secrets.is_empty() {
+            notes.push(format!("a fork's request gets no secrets, so it ran without {}", job.secrets.join(", ")));
+        }
+        for (index, slot) in lease.slots.iter().enumerate() {
+            let (now, role) = (lease.leased(index)?.snapshot, Variant::of(&slot.role).role);
+            ensure!(
+                !cause.untrusted || !pool.holds_secrets(now).await?,
+                Refusal::Invalid(format!(
+                    "the recipes of role {role} use secrets, which a fork's request could read on the bench; test requests on a role without any"
+                ))
+            );
+            let Some(&former) = self.order.like.get(index).filter(|&&former| former != now) else { continue };
+            let version = pool.store.snapshot(former).await?.version;
+            if slot.version.as_ref() != Some(&version) {
+                notes.push(format!("role {role} could not be had at version {version}: its image has changed"));
+            }
+            let (before, after) = (pool.store.packages(former).await?, pool.store.packages(now).await?);
+            let changes = differences(&before.unwrap_or_default(), &after.unwrap_or_default());
+            notes.extend(changes.map(|changes| format!("the packages of role {role} differ from the former run's: {changes}")));
+        }
+        Ok(notes)
+    }
+}
+
+/// Of two lists with a package a line.
+fn differences(before: &str, after: &str) -> Option<String> {
+    let (before, after): (BTreeSet<_>, BTreeSet<_>) = (before.lines().collect(), after.lines().collect());
+    let sign = |line| if after.contains(line) { '+' } else { '-' };
+    let all: Vec<_> = before.symmetric_difference(&after).map(|line| format!("{}{line:.200}", sign(line))).collect();
+    let rest = match all.len().saturating_sub(SHOWN_PACKAGES) {
+        0 => String::new(),
+        more => format!(", and {more} more; each run's `environment` in the API has all"),
+    };
+    (!all.is_empty()).then(|| format!("{}{rest}", all[..all.len().min(SHOWN_PACKAGES)].join(", ")))
+}

@@ -1,0 +1,63 @@
+//! `after`: a job starts when all cells of another have passed, and gets their files.
+
+use std::collections::BTreeMap;
+use std::io::Seek;
+
+use anyhow::{Context, Result};
+
+use super::{Cause, Event, Runs, Upstream, WORK};
+use crate::guest::Guest;
+use crate::store::{Run, RunState, Transaction};
+
+/// Below the working folder.
+const FOLDER: &str = "upstream";
+
+impl Runs {
+    /// In the transaction that stores `run`'s verdict, so each pass counts exactly once.
+    pub(super) async fn queue_followers(&self, tx: &mut Transaction, run: &Run) -> Result<Vec<Run>> {
+        let mut queued = Vec::new();
+        let (Some(name), Some(cause), RunState::Passed) = (&run.job, Cause::of(run)?, run.state) else { return Ok(queued) };
+        let pull_request = cause.event == Event::PullRequest || cause.after.is_some_and(|upstream| upstream.pull_request);
+        let mut followers = self.jobs();
+        followers.retain(|job| job.on.after.iter().any(|after| after.job == *name && (after.pull_requests || !pull_request)));
+        if followers.is_empty() {
+            return Ok(queued);
+        }
+        // A re-run stands in for the run that it repeats.
+        let batch = self.pool.store.batch(tx, run.batch).await?;
+        let cells: BTreeMap<_, _> = batch.iter().map(|run| (&run.cell, run)).collect();
+        if cells.values().any(|run| run.state != RunState::Passed) || cells[&run.cell].id != run.id {
+            return Ok(queued);
+        }
+        let upstream = Upstream { job: name.clone(), runs: cells.values().map(|run| run.id).collect(), pull_request };
+        for job in followers {
+            let commit = cause.commit.clone().filter(|commit| {
+                job.checkout.as_ref().is_none_or(|checkout| checkout.repo.is_same_repository(&commit.repo))
+            });
+            let (package, after, untrusted) = (cause.package.clone(), Some(upstream.clone()), cause.untrusted);
+            let cause = Cause { event: Event::After, commit, package, after, untrusted, ..Cause::default() };
+            queued.extend(self.queue(tx, &job, cause, None, false).await?);
+        }
+        Ok(queued)
+    }
+
+    pub(super) async fn bring_files(&self, guest: &Guest, upstream: &Upstream) -> Result<()> {
+        let mut folders = Vec::new();
+        for &id in &upstream.runs {
+            let cell = self.get(id).await?.cell.replace(", ", ",").replace('/', "_");
+            folders.push((format!("{FOLDER}/{cell}"), self.folders.files(id)));
+        }
+        let data = self.pool.settings.data.clone();
+        let pack = move || {
+            let mut archive = tar::Builder::new(std::io::BufWriter::new(tempfile::tempfile_in(data)?));
+            for (name, folder) in folders.iter().filter(|(_, folder)| folder.exists()) {
+                archive.append_dir_all(name, folder)?;
+            }
+            let mut file = archive.into_inner()?.into_inner()?;
+            file.rewind().map(|()| tokio::fs::File::from_std(file))
+        };
+        let archive = tokio::task::spawn_blocking(pack).await?;
+        let archive = archive.with_context(|| format!("cannot pack the files of job {}", upstream.job))?;
+        Ok(guest.unpack(WORK, None, tokio::io::BufReader::with_capacity(1 << 20, archive)).await?)
+    }
+}

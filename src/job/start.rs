@@ -1,0 +1,80 @@
+//! Starting a job, and repeating a run, by hand.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+
+use super::queue::to_the_end;
+use super::{Cause, Order, Runs};
+use crate::ids::RunId;
+use crate::lab::Job;
+use crate::pool::Refusal;
+use crate::store::{Run, Token};
+use crate::yaml;
+
+const MAX_VALUE: usize = 16 << 10;
+
+fn check_parameters(job: &Job, given: &BTreeMap<String, String>) -> Result<(), String> {
+    for (name, value) in given {
+        let known: Vec<_> = job.parameters.keys().map(String::as_str).collect();
+        let Some(parameter) = job.parameters.get(name) else {
+            return Err(if known.is_empty() { "it has no parameters".into() } else { yaml::unknown("parameter", name, &known) });
+        };
+        if value.len() > MAX_VALUE || value.contains('\0') {
+            return Err(format!("the value of `{name}` is over 16KiB or holds a NUL character"));
+        }
+        if !parameter.choices.is_empty() && !parameter.choices.contains(value) {
+            return Err(format!("`{name}` takes one of: {}", parameter.choices.join(", ")));
+        }
+    }
+    match job.parameters.iter().find(|(name, parameter)| parameter.default.is_none() && !given.contains_key(*name)) {
+        Some((name, _)) => Err(format!("`{name}` has no default; add `--param {name}=VALUE`")),
+        None => Ok(()),
+    }
+}
+
+impl Runs {
+    /// One run for each cell.
+    pub async fn start(self: &Arc<Self>, caller: &Token, name: &str, parameters: BTreeMap<String, String>) -> Result<Vec<Run>> {
+        // Whoever starts a job has often just pushed it. If the lab is away, its last commit serves.
+        _ = tokio::time::timeout(Duration::from_secs(5), self.pool.fetch_lab()).await;
+        let (runs, job) = (self.clone(), self.job(name)?);
+        check_parameters(&job, &parameters).map_err(|why| Refusal::Invalid(format!("cannot start job {name}: {why}")))?;
+        let cause = Cause { user: Some(caller.user.clone()), parameters, ..Cause::default() };
+        to_the_end(async move {
+            let mut tx = runs.pool.store.begin().await?;
+            let queued = runs.queue(&mut tx, &job, cause, None, false).await?;
+            tx.commit().await?;
+            queued.iter().for_each(|run| runs.launch(run.clone()));
+            Ok(queued)
+        })
+        .await
+    }
+
+    /// The same steps, cell, commit, package, parameters and role versions. What was never approved still isn't.
+    pub async fn rerun(self: &Arc<Self>, caller: &Token, id: RunId) -> Result<Run> {
+        let former = self.get(id).await?;
+        let Some(cause) = Cause::of(&former)? else {
+            bail!(Refusal::Invalid(format!("run {id} is no job's, so its upload and variables are gone; use `benchyard run` again")));
+        };
+        ensure!(former.state.is_final(), Refusal::Conflict(format!("run {id} is not over; wait for it, or cancel it")));
+        let mut order = Order::of(&former)?;
+        let had = self.lease_of(&former).await?.and_then(|lease| lease.slots.iter().map(|slot| slot.snapshot).collect());
+        order.like = had.filter(|_| order.like.is_empty()).unwrap_or(order.like);
+        let cause = Cause { user: Some(caller.user.clone()), rerun_of: Some(id), ..cause };
+        let Run { job, cell, batch, lane, held, slot, .. } = former;
+        let (cause, request) = (Some(serde_json::to_string(&cause)?), serde_json::to_string(&order)?);
+        let (runs, run) = (self.clone(), Run { job, cell, batch, cause, lane, held, ..Run::new(slot, request) });
+        to_the_end(async move {
+            let mut tx = runs.pool.store.begin().await?;
+            runs.pool.store.insert_run(&mut tx, &run).await?;
+            runs.announce(&mut tx, &run).await?;
+            tx.commit().await?;
+            runs.launch(run.clone());
+            Ok(run)
+        })
+        .await
+    }
+}

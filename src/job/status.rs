@@ -1,0 +1,76 @@
+//! What `benchyard jobs` shows.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::Runs;
+use crate::ids::RunId;
+use crate::lab::{Events, Job, Parameter};
+use crate::moment::Moment;
+use crate::store::RunState;
+
+#[derive(Debug, Default, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct JobStatus {
+    pub name: String,
+    pub description: String,
+    /// What starts it, in words.
+    pub on: Vec<String>,
+    pub parameters: BTreeMap<String, Parameter>,
+    /// How many runs each start makes; 0 while the job is broken in the lab.
+    pub cells: usize,
+    /// Mistakes in its file, and what the server's settings lack for it.
+    pub problems: Vec<String>,
+    /// Why the last look failed, by what is watched.
+    pub watch_errors: BTreeMap<String, String>,
+    pub next_due: Option<Moment>,
+    pub last_run: Option<LastRun>,
+}
+
+#[derive(Debug, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct LastRun {
+    pub id: RunId,
+    pub state: RunState,
+    pub created_at: Moment,
+}
+
+fn in_words(Events { push, package, schedule, after }: &Events) -> Vec<String> {
+    let pushes = push.iter().map(|push| format!("push to {}", push.repo));
+    pushes
+        .chain(package.iter().map(|watch| format!("package {}", watch.names.join(" "))))
+        .chain(schedule.iter().map(|schedule| format!("{} {}", schedule.cron, schedule.zone)))
+        .chain(after.iter().map(|after| format!("after {}", after.job)))
+        .collect()
+}
+
+impl Runs {
+    fn status_of(&self, job: &Job) -> JobStatus {
+        let secrets = job.secrets.iter().filter_map(|name| self.pool.settings.secret_for_job(&job.name, name).err());
+        JobStatus {
+            description: job.description.clone(),
+            on: in_words(&job.on),
+            parameters: job.parameters.clone(),
+            cells: job.matrix.iter().map(|(_, values)| values.len()).product(),
+            problems: secrets.map(|error| format!("{error:#}")).collect(),
+            watch_errors: self.watch_errors.lock().get(&job.name).cloned().unwrap_or_default(),
+            next_due: job.on.schedule.iter().filter_map(|schedule| schedule.after(Moment::now())).min(),
+            ..JobStatus::default()
+        }
+    }
+
+    /// All jobs of the lab, broken ones too.
+    pub async fn job_statuses(&self) -> Result<Vec<JobStatus>> {
+        let (roles, mut all) = (self.pool.roles(), Vec::new());
+        for (name, job) in roles.catalog.jobs() {
+            let status = match job {
+                Ok(job) => self.status_of(job),
+                Err(problems) => JobStatus { problems: problems.iter().map(ToString::to_string).collect(), ..JobStatus::default() },
+            };
+            let last = self.pool.store.runs(Some(name), None, 1).await?.pop();
+            let last_run = last.map(|run| LastRun { id: run.id, state: run.state, created_at: run.created_at });
+            all.push(JobStatus { name: name.clone(), last_run, ..status });
+        }
+        Ok(all)
+    }
+}
