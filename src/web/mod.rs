@@ -5,6 +5,7 @@ mod badges;
 pub mod benches;
 mod commits;
 mod error;
+pub mod jobs;
 pub mod leases;
 pub mod outbox;
 pub mod pools;
@@ -60,6 +61,7 @@ fn router(app: App) -> Router {
         .merge(badges::routes())
         .merge(power::routes())
         .merge(runs::routes())
+        .merge(jobs::routes())
         .merge(access::routes());
     let (api, mut document) =
         OpenApiRouter::with_openapi(<Document as utoipa::OpenApi>::openapi()).nest(API, api).split_for_parts();

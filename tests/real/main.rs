@@ -27,6 +27,7 @@ mod debian;
 mod git_host;
 mod gitea;
 mod isolation;
+mod jobs;
 mod leases;
 mod notifications;
 mod recipes;
