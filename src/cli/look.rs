@@ -127,8 +127,9 @@ pub struct Runs {
 
 impl Runs {
     pub async fn execute(self, client: &Client, json: bool) -> Result<()> {
-        let runs: Vec<RunView> =
-            client.call(Method::GET, &["runs"], &Page { job: self.job, limit: Some(self.limit), before: self.before }).await?;
+        let runs: Vec<RunView> = client
+            .call(Method::GET, &["runs"], &Page { job: self.job, limit: Some(self.limit), before: self.before })
+            .await?;
         if json {
             return print_json(&runs);
         }

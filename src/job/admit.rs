@@ -115,7 +115,8 @@ impl Driver<'_> {
     /// The commit of the lab that gives this snapshot's version, unless the head does.
     fn former_commit(&self, snapshot: Snapshot) -> Option<String> {
         let variant = Variant::of(&snapshot.role);
-        let head = self.runs.pool.roles().catalog.role(&Variant { commit: None, unmerged: false, ..variant }.to_string());
+        let head =
+            self.runs.pool.roles().catalog.role(&Variant { commit: None, unmerged: false, ..variant }.to_string());
         let unchanged = head.is_some_and(|role| role.is_ok_and(|role| role.version == snapshot.version));
         (!unchanged).then(|| variant.commit.unwrap_or(&snapshot.lab_commit).to_owned())
     }
@@ -142,7 +143,9 @@ impl Driver<'_> {
             }
             let (before, after) = (pool.store.packages(former).await?, pool.store.packages(now).await?);
             let changes = differences(&before.unwrap_or_default(), &after.unwrap_or_default());
-            notes.extend(changes.map(|changes| format!("the packages of role {role} differ from the former run's: {changes}")));
+            notes.extend(
+                changes.map(|changes| format!("the packages of role {role} differ from the former run's: {changes}")),
+            );
         }
         Ok(notes)
     }

@@ -16,10 +16,15 @@ impl Runs {
     /// In the transaction that stores `run`'s verdict, so each pass counts exactly once.
     pub(super) async fn queue_followers(&self, tx: &mut Transaction, run: &Run) -> Result<Vec<Run>> {
         let mut queued = Vec::new();
-        let (Some(name), Some(cause), RunState::Passed) = (&run.job, Cause::of(run)?, run.state) else { return Ok(queued) };
-        let pull_request = cause.event == Event::PullRequest || cause.after.is_some_and(|upstream| upstream.pull_request);
+        let (Some(name), Some(cause), RunState::Passed) = (&run.job, Cause::of(run)?, run.state) else {
+            return Ok(queued);
+        };
+        let pull_request =
+            cause.event == Event::PullRequest || cause.after.is_some_and(|upstream| upstream.pull_request);
         let mut followers = self.jobs();
-        followers.retain(|job| job.on.after.iter().any(|after| after.job == *name && (after.pull_requests || !pull_request)));
+        followers.retain(|job| {
+            job.on.after.iter().any(|after| after.job == *name && (after.pull_requests || !pull_request))
+        });
         if followers.is_empty() {
             return Ok(queued);
         }

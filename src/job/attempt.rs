@@ -88,7 +88,8 @@ impl Attempt<'_> {
             }
             let notes = self.driver.examine(lease, self.cause.as_ref()).await?;
             let all = futures_util::future::try_join_all(self.benches.keys().map(|&slot| self.prepare(slot)));
-            let prepared = timeout(TRANSFER, all).await.context("the bench did not take its files within half an hour")??;
+            let prepared =
+                timeout(TRANSFER, all).await.context("the bench did not take its files within half an hour")??;
             let mut progress = progress.lock();
             (progress.prepared, progress.notes) = (self.benches.keys().copied().zip(prepared).collect(), notes);
         }
@@ -106,7 +107,11 @@ impl Attempt<'_> {
     }
 
     /// Repeats a stage on a new connection whenever the old one is lost.
-    pub async fn on_bench<T, F: Future<Output = Result<T>>>(&self, slot: usize, stage: impl Fn(Guest) -> F) -> Result<T> {
+    pub async fn on_bench<T, F: Future<Output = Result<T>>>(
+        &self,
+        slot: usize,
+        stage: impl Fn(Guest) -> F,
+    ) -> Result<T> {
         let mut losses = 0;
         while losses < MAX_LOSSES {
             let error = match async { stage(self.driver.runs.pool.reach(self.benches[&slot]).await?).await }.await {
@@ -156,7 +161,8 @@ impl Attempt<'_> {
     async fn collect(&self) -> Result<Collector> {
         let Driver { runs, order, progress, .. } = self.driver;
         let mask = runs.folders.mask(self.run.id)?.into_iter().chain(self.secrets.values().cloned()).collect();
-        let mut collector = Collector::new(runs.folders.files(self.run.id), runs.pool.settings.runs.max_artifacts, mask);
+        let mut collector =
+            Collector::new(runs.folders.files(self.run.id), runs.pool.settings.runs.max_artifacts, mask);
         let slots: Vec<_> = self.benches.keys().copied().filter(|&slot| self.runs_on(slot)).collect();
         for slot in &slots {
             let (guest, stale) = (runs.pool.reach(self.benches[slot]).await?, progress.lock().prepared[slot].1.clone());

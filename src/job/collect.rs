@@ -103,7 +103,9 @@ impl Collector {
             match parse(self.root.join(&path), self.secrets.clone()).await {
                 Ok(report) => {
                     self.text += report.tests.iter().map(text_bytes).sum::<usize>();
-                    if self.report.tests.len() + all.tests.len() + report.tests.len() > MAX_TESTS || self.text > MAX_TEXT {
+                    if self.report.tests.len() + all.tests.len() + report.tests.len() > MAX_TESTS
+                        || self.text > MAX_TEXT
+                    {
                         self.problems.push(format!(
                             "the results are over a run's limit of {MAX_TESTS} tests or {} of text",
                             ByteSize(MAX_TEXT as u64)
@@ -132,7 +134,9 @@ impl Collector {
                 (false, Some(old)) => problems.push(format!(
                     "{old} was there before the command started, and this run wrote no file that matches `{glob}`"
                 )),
-                (true, Some(old)) => self.note(format!("result files from before this run are left out, such as {old}")),
+                (true, Some(old)) => {
+                    self.note(format!("result files from before this run are left out, such as {old}"))
+                }
                 (true, None) => {}
             }
         }
@@ -202,8 +206,11 @@ impl Collector {
 
     async fn fetch(&self, guest: &Guest, entry: &Entry, prefix: &str) -> Result<()> {
         let relative = inside(&entry.path).filter(|path| !entry.leads_out && path.file_name().is_some());
-        let target =
-            self.root.join(&self.bench).join(prefix).join(relative.with_context(|| format!("it leaves the working folder {WORK}"))?);
+        let target = self
+            .root
+            .join(&self.bench)
+            .join(prefix)
+            .join(relative.with_context(|| format!("it leaves the working folder {WORK}"))?);
         let over = || format!("the run's files are over this server's limit of {} (`runs.max_artifacts`)", self.limit);
         ensure!(self.taken.load(Ordering::Relaxed).saturating_add(entry.size) <= self.limit.0, over());
         let opened = guest.read(&format!("{WORK}/{}", entry.path)).await;
@@ -231,23 +238,22 @@ impl Collector {
     }
 }
 
-    async fn list(guest: &Guest, globs: &[String]) -> Result<Result<Vec<Entry>, String>> {
-        match guest.list(WORK, globs).await {
-            Err(guest::Error::Refused(why)) => Ok(Err(why)),
-            listed => {
-                let matchers =
-                    globs.iter().map(|glob| benchyard_agent::files::matcher(glob)).collect::<Result<Vec<_>, _>>()?;
-                let asked_for = |entry: &Entry| {
-                    let matcher = entry.globs.first().and_then(|&index| matchers.get(index));
-                    matcher
-                        .is_some_and(|matcher| Path::new(&entry.path).ancestors().any(|above| matcher.is_match(above)))
-                };
-                Ok(Some(listed?)
-                    .filter(|entries| entries.iter().all(asked_for))
-                    .ok_or("the bench listed files that were not asked for".into()))
-            }
+async fn list(guest: &Guest, globs: &[String]) -> Result<Result<Vec<Entry>, String>> {
+    match guest.list(WORK, globs).await {
+        Err(guest::Error::Refused(why)) => Ok(Err(why)),
+        listed => {
+            let matchers =
+                globs.iter().map(|glob| benchyard_agent::files::matcher(glob)).collect::<Result<Vec<_>, _>>()?;
+            let asked_for = |entry: &Entry| {
+                let matcher = entry.globs.first().and_then(|&index| matchers.get(index));
+                matcher.is_some_and(|matcher| Path::new(&entry.path).ancestors().any(|above| matcher.is_match(above)))
+            };
+            Ok(Some(listed?)
+                .filter(|entries| entries.iter().all(asked_for))
+                .ok_or("the bench listed files that were not asked for".into()))
         }
     }
+}
 
 /// Our own fault, so never a mere note.
 fn is_full_disk(error: &anyhow::Error) -> bool {

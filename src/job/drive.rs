@@ -92,7 +92,8 @@ impl Driver<'_> {
             fault.downcast_ref(),
             Some(Refusal::Invalid(_) | Refusal::NotFound(_) | Refusal::TooLarge(_) | Refusal::Forbidden(_))
         );
-        let given_up = lease.as_ref().is_some_and(|lease| !matches!(lease.state, LeaseState::Active | LeaseState::Lost));
+        let given_up =
+            lease.as_ref().is_some_and(|lease| !matches!(lease.state, LeaseState::Active | LeaseState::Lost));
         // A second try could hide a failed test.
         if hopeless || given_up || former.failure().is_some() || former.faults.len() >= retries as usize {
             return Ok(false);

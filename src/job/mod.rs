@@ -87,7 +87,13 @@ impl Runs {
     pub async fn open(pool: Arc<Pool>) -> Result<Arc<Runs>> {
         let unfinished = pool.store.unfinished_runs().await?;
         let folders = RunFolders::open(&pool.settings.data, &unfinished)?;
-        let runs = Arc::new(Runs { pool, folders, live: Mutex::default(), turns: Signals::default(), watch_errors: Mutex::default() });
+        let runs = Arc::new(Runs {
+            pool,
+            folders,
+            live: Mutex::default(),
+            turns: Signals::default(),
+            watch_errors: Mutex::default(),
+        });
         unfinished.into_iter().for_each(|run| runs.launch(run));
         runs.watch();
         runs.pool.spawn(runs.clone().deliver_for_ever());

@@ -44,7 +44,8 @@ impl Runs {
                     return Ok(None);
                 }
                 if supersedes {
-                    let why = cause.as_ref().map_or("what started it is gone".into(), |by| format!("superseded by {by}"));
+                    let why =
+                        cause.as_ref().map_or("what started it is gone".into(), |by| format!("superseded by {by}"));
                     let marked = store.supersede(&mut tx, &job.name, &key, &why).await?;
                     superseded.extend(marked.into_iter().map(|id| (id, why.clone())));
                 }
@@ -85,7 +86,8 @@ impl Runs {
             };
             if let Some(former) = queued.last() {
                 // Lists and queues go by this time, so no two share it.
-                (run.batch, run.created_at) = (former.batch, Moment::now().max(former.created_at + Duration::from_micros(1)));
+                (run.batch, run.created_at) =
+                    (former.batch, Moment::now().max(former.created_at + Duration::from_micros(1)));
             }
             self.pool.store.insert_run(tx, &run).await?;
             self.announce(tx, &run).await?;
@@ -97,7 +99,10 @@ impl Runs {
     /// Lets a held run go, and all other cells of its event. The caller checks who may.
     pub async fn approve(self: &Arc<Self>, id: RunId) -> Result<Run> {
         let (runs, run) = (self.clone(), self.get(id).await?);
-        ensure!(!(run.held && run.state.is_final()), Refusal::Conflict(format!("run {id} is over; `benchyard rerun {id}` asks again")));
+        ensure!(
+            !(run.held && run.state.is_final()),
+            Refusal::Conflict(format!("run {id} is over; `benchyard rerun {id}` asks again"))
+        );
         to_the_end(async move {
             let mut tx = runs.pool.store.begin().await?;
             for run in runs.pool.store.approve(&mut tx, run.batch).await? {

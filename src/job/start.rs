@@ -20,7 +20,11 @@ fn check_parameters(job: &Job, given: &BTreeMap<String, String>) -> Result<(), S
     for (name, value) in given {
         let known: Vec<_> = job.parameters.keys().map(String::as_str).collect();
         let Some(parameter) = job.parameters.get(name) else {
-            return Err(if known.is_empty() { "it has no parameters".into() } else { yaml::unknown("parameter", name, &known) });
+            return Err(if known.is_empty() {
+                "it has no parameters".into()
+            } else {
+                yaml::unknown("parameter", name, &known)
+            });
         };
         if value.len() > MAX_VALUE || value.contains('\0') {
             return Err(format!("the value of `{name}` is over 16KiB or holds a NUL character"));
@@ -37,11 +41,17 @@ fn check_parameters(job: &Job, given: &BTreeMap<String, String>) -> Result<(), S
 
 impl Runs {
     /// One run for each cell.
-    pub async fn start(self: &Arc<Self>, caller: &Token, name: &str, parameters: BTreeMap<String, String>) -> Result<Vec<Run>> {
+    pub async fn start(
+        self: &Arc<Self>,
+        caller: &Token,
+        name: &str,
+        parameters: BTreeMap<String, String>,
+    ) -> Result<Vec<Run>> {
         // Whoever starts a job has often just pushed it. If the lab is away, its last commit serves.
         _ = tokio::time::timeout(Duration::from_secs(5), self.pool.fetch_lab()).await;
         let (runs, job) = (self.clone(), self.job(name)?);
-        check_parameters(&job, &parameters).map_err(|why| Refusal::Invalid(format!("cannot start job {name}: {why}")))?;
+        check_parameters(&job, &parameters)
+            .map_err(|why| Refusal::Invalid(format!("cannot start job {name}: {why}")))?;
         let cause = Cause { user: Some(caller.user.clone()), parameters, ..Cause::default() };
         to_the_end(async move {
             let mut tx = runs.pool.store.begin().await?;
@@ -57,11 +67,14 @@ impl Runs {
     pub async fn rerun(self: &Arc<Self>, caller: &Token, id: RunId) -> Result<Run> {
         let former = self.get(id).await?;
         let Some(cause) = Cause::of(&former)? else {
-            bail!(Refusal::Invalid(format!("run {id} is no job's, so its upload and variables are gone; use `benchyard run` again")));
+            bail!(Refusal::Invalid(format!(
+                "run {id} is no job's, so its upload and variables are gone; use `benchyard run` again"
+            )));
         };
         ensure!(former.state.is_final(), Refusal::Conflict(format!("run {id} is not over; wait for it, or cancel it")));
         let mut order = Order::of(&former)?;
-        let had = self.lease_of(&former).await?.and_then(|lease| lease.slots.iter().map(|slot| slot.snapshot).collect());
+        let had =
+            self.lease_of(&former).await?.and_then(|lease| lease.slots.iter().map(|slot| slot.snapshot).collect());
         order.like = had.filter(|_| order.like.is_empty()).unwrap_or(order.like);
         let cause = Cause { user: Some(caller.user.clone()), rerun_of: Some(id), ..cause };
         let Run { job, cell, batch, lane, held, slot, .. } = former;

@@ -65,7 +65,9 @@ impl Runs {
         for (name, job) in roles.catalog.jobs() {
             let status = match job {
                 Ok(job) => self.status_of(job),
-                Err(problems) => JobStatus { problems: problems.iter().map(ToString::to_string).collect(), ..JobStatus::default() },
+                Err(problems) => {
+                    JobStatus { problems: problems.iter().map(ToString::to_string).collect(), ..JobStatus::default() }
+                }
             };
             let last = self.pool.store.runs(Some(name), None, 1).await?.pop();
             let last_run = last.map(|run| LastRun { id: run.id, state: run.state, created_at: run.created_at });

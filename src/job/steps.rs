@@ -8,6 +8,7 @@ use benchyard_agent::frame::{HEADER, Kind};
 use benchyard_agent::protocol::{Exit, Spec};
 use tokio::time::timeout;
 
+use super::WORK;
 use super::admit::token_of;
 use super::attempt::{Attempt, process_id};
 use super::cause::variables;
@@ -15,7 +16,6 @@ use super::drive::Driver;
 use super::log::Log;
 use super::progress::{PASS, StepRecord};
 use super::verdict::TIMED_OUT;
-use super::WORK;
 use crate::guest::{Event, Guest};
 use crate::lab::JobAction;
 use crate::moment::Moment;
@@ -84,7 +84,9 @@ impl Attempt<'_> {
         next.logged = logged;
         let (store, main) = (&runs.pool.store, self.benches[&self.run.slot]);
         let mut tx = store.begin().await?;
-        let run = store.advance_run(&mut tx, self.run.id, (main.bench, main.snapshot), &serde_json::to_string(&next)?).await?;
+        let run = store
+            .advance_run(&mut tx, self.run.id, (main.bench, main.snapshot), &serde_json::to_string(&next)?)
+            .await?;
         if index == 0 && self.run.started_at.is_none() && order.job.is_some() {
             runs.announce(&mut tx, &run).await?;
         }
@@ -112,7 +114,8 @@ impl Attempt<'_> {
         let started = AtomicBool::new(log.length > record.output);
         // The agent keeps the time, but a guest's word is not enough.
         let left = (record.started_at + record.allowed).since(Moment::now()) + PATIENCE;
-        let followed = timeout(left, self.on_bench(step.bench, |guest| self.follow(guest, index, record, &started))).await;
+        let followed =
+            timeout(left, self.on_bench(step.bench, |guest| self.follow(guest, index, record, &started))).await;
         followed.context("the bench did not end the command at its time-out")?
     }
 
@@ -131,7 +134,9 @@ impl Attempt<'_> {
     /// `None` if the command of a `benchyard run` is known to have started.
     async fn spec(&self, guest: &Guest, index: usize, allowed: Duration) -> Result<Option<Spec>> {
         let (Driver { runs, order, .. }, step) = (self.driver, &self.steps[index]);
-        let Some((job, cause)) = order.job.as_ref().zip(self.cause.as_ref()) else { return runs.folders.spec(self.run.id) };
+        let Some((job, cause)) = order.job.as_ref().zip(self.cause.as_ref()) else {
+            return runs.folders.spec(self.run.id);
+        };
         let mut spec = match &step.action {
             JobAction::Run(script) => Spec {
                 argv: ["sh", "-e", "-c", script].map(str::to_owned).into(),

@@ -23,7 +23,9 @@ impl Runs {
 
     /// Nobody would clear the error of something that is no longer watched.
     async fn forget_old_errors(self: Arc<Self>) {
-        let events = || -> BTreeMap<_, _> { self.jobs().iter().map(|job| (job.name.clone(), serde_json::json!(job.on).to_string())).collect() };
+        let events = || -> BTreeMap<_, _> {
+            self.jobs().iter().map(|job| (job.name.clone(), serde_json::json!(job.on).to_string())).collect()
+        };
         let (mut lab, mut before) = (self.pool.lab_changes(), events());
         while lab.changed().await.is_ok() {
             let now = events();

@@ -137,7 +137,14 @@ impl Lab {
         let first = mirror.clone();
         let commit = spawn_blocking(move || first.last_fetched().map_or_else(|| first.fetch(), Ok)).await??;
         let roles = load(&mirror, store, &commit, None).await?.into();
-        Ok(Lab { mirror, roles, changes: Default::default(), fetching: Default::default(), error: Mutex::default(), earlier: Mutex::default() })
+        Ok(Lab {
+            mirror,
+            roles,
+            changes: Default::default(),
+            fetching: Default::default(),
+            error: Mutex::default(),
+            earlier: Mutex::default(),
+        })
     }
 
     pub fn roles(&self) -> Arc<Roles> {

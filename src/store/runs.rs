@@ -132,12 +132,19 @@ impl Store {
     }
 
     /// Records that a step begins, and with the first that the run does.
-    pub async fn advance_run(&self, tx: &mut Transaction, id: RunId, on: (BenchId, SnapshotId), progress: &str) -> Result<Run> {
+    pub async fn advance_run(
+        &self,
+        tx: &mut Transaction,
+        id: RunId,
+        on: (BenchId, SnapshotId),
+        progress: &str,
+    ) -> Result<Run> {
         let advance = query_as(
             "UPDATE runs SET state = 'running', progress = $2, started_at = COALESCE(started_at, $3), bench = $4, snapshot = $5
              WHERE id = $1 AND state IN ('queued', 'running') RETURNING *",
         );
-        let advanced = advance.bind(id).bind(progress).bind(Moment::now()).bind(on.0).bind(on.1).fetch_all(&mut **tx).await?;
+        let advanced =
+            advance.bind(id).bind(progress).bind(Moment::now()).bind(on.0).bind(on.1).fetch_all(&mut **tx).await?;
         advanced.into_iter().next().context("the run is over")
     }
 
@@ -152,7 +159,8 @@ impl Store {
         tests: &[StoredTest],
         summary: impl FnOnce(bool) -> Result<String>,
     ) -> Result<Option<Run>> {
-        let lease: Option<LeaseId> = query_scalar("SELECT lease FROM runs WHERE id = $1").bind(id).fetch_one(&mut **tx).await?;
+        let lease: Option<LeaseId> =
+            query_scalar("SELECT lease FROM runs WHERE id = $1").bind(id).fetch_one(&mut **tx).await?;
         let kept = match (lease, fate) {
             (Some(lease), LeaseFate::Kept { until, cap }) => leases::keep(tx, lease, until, cap).await?,
             _ => false,

@@ -104,7 +104,8 @@ pub(super) async fn view(app: &App, run: Run) -> Reply<Json<RunView>> {
     let mut slot = lease.as_ref().map(|lease| lease.slots[run.slot].clone());
     if let Some((slot, snapshot)) = slot.as_mut().filter(|slot| run.bench != slot.bench).zip(run.snapshot) {
         let Snapshot { version, provider, .. } = app.pool.store.snapshot(snapshot).await?;
-        *slot = Slot { bench: run.bench, phase: None, version: Some(version), provider: Some(provider), ..slot.clone() };
+        *slot =
+            Slot { bench: run.bench, phase: None, version: Some(version), provider: Some(provider), ..slot.clone() };
     }
     let waiting = match &lease {
         _ if run.state.is_final() || run.bench.is_some() => None,
@@ -173,7 +174,10 @@ async fn list_runs(State(app): State<App>, Query(page): Query<Page>) -> Reply<Js
     }
     let runs = app.pool.store.runs(page.job.as_deref(), page.before, page.limit.unwrap_or(50).min(1000)).await?;
     // A job that has left the lab keeps its runs.
-    if let Some(job) = page.job.filter(|job| runs.is_empty() && page.before.is_none() && !app.pool.roles().catalog.jobs().contains_key(job)) {
+    if let Some(job) = page
+        .job
+        .filter(|job| runs.is_empty() && page.before.is_none() && !app.pool.roles().catalog.jobs().contains_key(job))
+    {
         app.runs.job(&job)?;
     }
     views(&app, runs).await

@@ -98,9 +98,11 @@ fn package_repository(fields: Fields<'_>) -> Option<PackageRepository> {
             None => Some(PackageRepository::Rpm { url: package_url(rpm)? }),
         },
         (Some(apt), None) => match (suite.unwrap_or("./".into()), fields.get("component")) {
-            (suite, _) if !suite.ends_with('/') => {
-                Some(PackageRepository::Apt { url: package_url(apt)?, suite, component: component.unwrap_or("main".into()) })
-            }
+            (suite, _) if !suite.ends_with('/') => Some(PackageRepository::Apt {
+                url: package_url(apt)?,
+                suite,
+                component: component.unwrap_or("main".into()),
+            }),
             (_, Some(odd)) => odd.refuse("a flat repository has no components; add `suite: NAME`, or remove this"),
             (folder, None) => Some(PackageRepository::Flat { url: package_url(apt)?, folder }),
         },

@@ -71,7 +71,9 @@ pub fn read(name: &str, root: Field<'_>, roles: &Shelf<RoleFile>, images: &Shelf
         results: files("results"),
         artifacts: files("artifacts"),
         keep: fields.read("keep", keep),
-        priority: fields.read("priority", |field| one_of(field, "priority", &priorities)).unwrap_or(JobPriority::Normal),
+        priority: fields
+            .read("priority", |field| one_of(field, "priority", &priorities))
+            .unwrap_or(JobPriority::Normal),
         concurrency: fields.read("concurrency", |field| field.number(1..=100_000)),
         notify: fields.list("notify", notify),
         benches,

@@ -2,8 +2,8 @@
 
 use croner::Cron;
 use croner::parser::{CronParser, FixedTimeRule};
-use jiff::tz::TimeZone;
 use jiff::Timestamp;
+use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
 use crate::lab::fields::Field;
@@ -86,7 +86,11 @@ mod tests {
         ] {
             let schedule = Schedule { cron: cron.into(), zone: "Europe/Berlin".into() };
             let first = schedule.after(from.parse().unwrap()).unwrap();
-            assert_eq!([first, schedule.after(first).unwrap()], expected.map(|at| at.parse().unwrap()), "{cron} {from}");
+            assert_eq!(
+                [first, schedule.after(first).unwrap()],
+                expected.map(|at| at.parse().unwrap()),
+                "{cron} {from}"
+            );
         }
     }
 }

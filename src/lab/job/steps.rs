@@ -73,9 +73,8 @@ pub fn read(field: Field<'_>, benches: &[JobBench]) -> Option<JobStep> {
         action: match actions[..] {
             [one] => action(one)?,
             [] => fields.lacks("a step needs one of `run`, `install` and `reboot`")?,
-            [first, second, ..] => {
-                second.refuse(format!("a step does one thing; put `{}` and `{}` in two steps", first.key, second.key))?
-            }
+            [first, second, ..] => second
+                .refuse(format!("a step does one thing; put `{}` and `{}` in two steps", first.key, second.key))?,
         },
     })
 }
