@@ -2,11 +2,12 @@
 //! between sends it twice, and never loses it.
 
 use std::collections::HashSet;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::anyhow;
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt};
 use futures_util::stream::FuturesUnordered;
 use reqwest::header::{HeaderMap, RETRY_AFTER};
 use reqwest::{RequestBuilder, StatusCode};
@@ -114,7 +115,10 @@ impl Runs {
 
     /// Gives back the destination, which is then free.
     async fn attempt(&self, message: Message) -> String {
-        let delivered = timeout(ATTEMPT, self.deliver(&message)).await;
+        // A panic would leave the destination busy for ever.
+        let delivery = AssertUnwindSafe(self.deliver(&message)).catch_unwind();
+        let delivery = delivery.map(|done| done.unwrap_or_else(|_| Err(Undelivered::ForGood(anyhow!("a bug; see the server's log")))));
+        let delivered = timeout(ATTEMPT, delivery).await;
         let delivered = delivered.unwrap_or_else(|_| Err(anyhow!("it did not answer within {ATTEMPT:?}").into()));
         let attempt = decide(&message, delivered, Moment::now());
         let Message { id, destination, about, .. } = message;

@@ -26,8 +26,8 @@ impl Pool {
         });
         // When a version that serves fails its rebuild, the world has changed, and not the role.
         let has_served = |failed: &Snapshot| {
-            let twins = snapshots.iter().filter(|other| other.state == SnapshotState::Serving);
-            twins.into_iter().any(|other| (&other.role, &other.version, &other.provider) == (&failed.role, &failed.version, &failed.provider))
+            let mut serving = snapshots.iter().filter(|other| other.state == SnapshotState::Serving);
+            serving.any(|other| (&other.role, &other.version, &other.provider) == (&failed.role, &failed.version, &failed.provider))
         };
         let failed = snapshots.iter().filter(|snapshot| {
             snapshot.state == SnapshotState::Failed && Variant::of(&snapshot.role).is_plain() && !has_served(snapshot)

@@ -41,7 +41,7 @@ impl BrokenChange {
             let mut lines = error.lines().map(|line| line.trim_start().to_owned());
             text.say_with(lines.next().unwrap_or_default(), lines);
         }
-        text.say("A role's last working version, if it has one, keeps serving. This is the only mail about this commit.");
+        text.say("A role's last working version keeps serving. A failed build is retried, in case its cause lies outside the lab.");
         let logs = roles.iter().take(1).map(|role| format!("benchyard logs {role}"));
         text.say_with("To see what is broken now, and the log of the latest build:", ["benchyard pools".into()].into_iter().chain(logs));
         text

@@ -147,11 +147,7 @@ impl Report {
             format!("{suite}{within}{name}{because}{message}")
         });
         text.list("Failed tests:", failed, (self.tests.failed + self.tests.errored) as usize);
-        match &self.since_last_pass {
-            Some(changes) => changes.describe(&mut text),
-            None if self.state != RunState::Passed => text.say("There is no earlier pass to compare it with."),
-            None => {}
-        }
+        self.since_last_pass.iter().for_each(|changes| changes.describe(&mut text));
         text.say_with("Its output:", [format!("benchyard logs {}", self.id)]);
         text
     }
