@@ -4,6 +4,7 @@ pub mod access;
 mod badges;
 pub mod benches;
 mod error;
+pub mod jobs;
 pub mod leases;
 pub mod outbox;
 pub mod pools;
@@ -58,6 +59,7 @@ fn router(app: App) -> Router {
         .merge(badges::routes())
         .merge(power::routes())
         .merge(runs::routes())
+        .merge(jobs::routes())
         .merge(access::routes());
     let (api, mut document) =
         OpenApiRouter::with_openapi(<Document as utoipa::OpenApi>::openapi()).nest(API, api).split_for_parts();
