@@ -1,5 +1,6 @@
 //! `benchyard.yaml`, the server's own settings.
 
+mod forge;
 mod git;
 mod notify;
 mod provider;
@@ -14,6 +15,7 @@ use serde::Deserialize;
 
 use crate::lab::Remote;
 use crate::units::{ByteSize, Span};
+pub use forge::{Forge, ForgeKind, Forges};
 pub use notify::{Destination, DestinationKind, Smtp, SmtpTls};
 pub use provider::{Accelerator, CloneFrom, Provider, ProviderKind, PullPolicy};
 
@@ -30,6 +32,7 @@ pub struct Settings {
     pub data: PathBuf,
     pub lab: Lab,
     pub git: git::Git,
+    pub forges: Forges,
     pub providers: BTreeMap<String, Provider>,
     pub images: Images,
     pub secrets: BTreeMap<String, RoleSecret>,
@@ -50,6 +53,7 @@ impl Default for Settings {
             data: "data".into(),
             lab: Lab::default(),
             git: git::Git::default(),
+            forges: Forges::default(),
             providers: [("here".into(), Provider::default())].into(),
             images: Images::default(),
             secrets: BTreeMap::new(),
@@ -240,6 +244,7 @@ impl Settings {
         self.anchor_notify(folder);
         self.data = anchored(&self.data);
         self.git.anchor(folder);
+        self.forges.anchor(folder);
         if self.lab.is_path() {
             self.lab.url = anchored(self.lab.url.as_ref()).display().to_string();
         }
@@ -255,6 +260,7 @@ impl Settings {
 
     fn validate(&self) -> Result<()> {
         self.git.validate()?;
+        self.forges.validate()?;
         self.validate_notify()?;
         ensure!(!self.providers.is_empty(), "`providers` is empty; leave it out to use the local Podman");
         self.providers.iter().try_for_each(|(name, provider)| provider.validate(name))?;

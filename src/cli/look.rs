@@ -207,6 +207,12 @@ pub async fn junit(client: &Client, run: RunId) -> Result<()> {
     print(xml.trim_end())
 }
 
+pub async fn approve(client: &Client, id: RunId, json: bool) -> Result<()> {
+    let run: RunView = client.call(Method::POST, &["runs", &id.to_string(), "approve"], &()).await?;
+    say(format_args!("run {id} is approved; `benchyard logs {id}` shows its output"));
+    if json { print_json(&run) } else { Ok(()) }
+}
+
 pub async fn rebuild(client: &Client, role: &str) -> Result<()> {
     client.once(client.request(Method::POST, &["pools", role, "rebuild"])).await?;
     say(format_args!(

@@ -119,6 +119,8 @@ enum Command {
     },
     /// Cancel a run
     Cancel { run: RunId },
+    /// Let a fork's request run, at this run's commit only and without secrets
+    Approve { run: RunId },
     /// Build a role anew, while its present snapshot keeps serving
     Rebuild { role: String },
     /// Empty a provider for maintenance; no lease ends for it
@@ -221,6 +223,7 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Logs(logs) => logs.execute(&client()?).await,
         Command::Download { run, dir } => run::download(&client()?, run, &dir.unwrap_or(run.to_string().into())).await,
         Command::Cancel { run } => look::cancel(&client()?, run, json).await,
+        Command::Approve { run } => look::approve(&client()?, run, json).await,
         Command::Rebuild { role } => look::rebuild(&client()?, &role).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();

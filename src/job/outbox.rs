@@ -109,6 +109,7 @@ fn decide(message: &Message, delivered: Result<(), Undelivered>, now: Moment) ->
 impl Runs {
     async fn deliver(&self, message: &Message) -> Result<(), Undelivered> {
         match message.kind {
+            MessageKind::Status => self.deliver_status(message).await,
             MessageKind::Notice => self.deliver_notice(message).await,
         }
     }

@@ -38,6 +38,7 @@ mod variant;
 mod version;
 
 pub use address::{Address, Hosts, OwnHosts, real_path};
+pub use bare::{Bare, Ref};
 pub use catalog::Catalog;
 pub use explain::*;
 pub use history::Change;

@@ -13,6 +13,7 @@ use crate::moment::Moment;
 #[serde(rename_all = "lowercase")]
 pub enum MessageKind {
     Notice,
+    Status,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]

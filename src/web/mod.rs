@@ -3,6 +3,7 @@
 pub mod access;
 mod badges;
 pub mod benches;
+mod commits;
 mod error;
 pub mod jobs;
 pub mod leases;
@@ -52,6 +53,7 @@ fn router(app: App) -> Router {
     let api = OpenApiRouter::new()
         .merge(pools::routes())
         .merge(roles::routes())
+        .merge(commits::routes())
         .merge(leases::routes())
         .merge(benches::routes())
         .merge(ssh::routes())
@@ -66,6 +68,7 @@ fn router(app: App) -> Router {
     complete(&mut document);
     let document = Arc::new(document);
     api.route_layer(middleware::from_fn_with_state(app.clone(), access::authenticate))
+        .route("/hooks/{forge}", axum::routing::post(commits::hook))
         .route(&format!("{API}/openapi.json"), get(async move || Json(document)))
         .route("/healthz", get("ok\n"))
         .route("/badges/{file}", get(badges::public))

@@ -80,7 +80,11 @@ impl Runs {
         let Some(passed) = store.run(last_pass).await? else { return Ok(None) };
         let (then, now) = (Cause::of(&passed)?.unwrap_or_default(), Cause::of(run)?.unwrap_or_default());
         let moved = then.commit.zip(now.commit).filter(|(then, now)| then.id != now.id);
-        let (commits, commit_count) = Default::default();
+        let (commits, commit_count) = match &moved {
+            // The message is worth sending without them.
+            Some((then, now)) => self.commits_between(then, now, MAX_LISTED).await.unwrap_or_default(),
+            None => Default::default(),
+        };
         let (mut roles, mut packages) = (BTreeSet::new(), BTreeSet::new());
         for (then, now) in self.slots(&passed).await?.iter().zip(&self.slots(run).await?) {
             let Some((old, new)) = then.snapshot.zip(now.snapshot).filter(|(old, new)| old != new) else { continue };
