@@ -52,7 +52,7 @@ impl Runs {
             on: in_words(&job.on),
             parameters: job.parameters.clone(),
             cells: job.matrix.iter().map(|(_, values)| values.len()).product(),
-            problems: secrets.map(|error| format!("{error:#}")).collect(),
+            problems: secrets.map(|error| format!("{error:#}")).chain(self.unknown_destinations(job)).collect(),
             watch_errors: self.watch_errors.lock().get(&job.name).cloned().unwrap_or_default(),
             next_due: job.on.schedule.iter().filter_map(|schedule| schedule.after(Moment::now())).min(),
             ..JobStatus::default()

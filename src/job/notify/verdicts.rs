@@ -74,7 +74,7 @@ fn title(run: &Run, cause: &Cause, recovered: bool) -> String {
 
 impl Runs {
     /// What `benchyard jobs` shows of destinations that the server doesn't have.
-    pub fn unknown_destinations(&self, job: &Job) -> Vec<String> {
+    pub(in crate::job) fn unknown_destinations(&self, job: &Job) -> Vec<String> {
         let unknown = job.notify.iter().filter_map(|notify| self.pool.settings.destination(&notify.to).err());
         unknown.map(|error| format!("cannot notify: {error}")).collect()
     }
