@@ -97,7 +97,8 @@ async fn until_output(client: &reqwest::Client, token: &str, commit: &str) -> Re
     let get = |path: String| client.get(format!("{URL}/api/v1/{path}")).bearer_auth(token).send();
     let run = loop {
         tokio::time::sleep(Duration::from_millis(10)).await;
-        let newest = get("runs?limit=1".into()).await?.error_for_status()?.json::<Value>().await?[0].take();
+        let runs: Value = get("runs?limit=1".into()).await?.error_for_status()?.json().await?;
+        let newest = &runs[0];
         if newest["cause"]["commit"]["id"] == commit {
             break newest["id"].as_str().context("no id")?.to_owned();
         }

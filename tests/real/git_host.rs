@@ -79,7 +79,8 @@ async fn answer(
         return reply.status(401).header("www-authenticate", "Basic realm=\"git\"").body("".into()).unwrap();
     }
     let mut git = tokio::process::Command::new("git");
-    git.arg("http-backend").env("GIT_PROJECT_ROOT", root).stdin(Stdio::piped()).stdout(Stdio::piped()).envs([
+    git.arg("http-backend").env("GIT_PROJECT_ROOT", root).stdin(Stdio::piped()).stdout(Stdio::piped());
+    git.stderr(Stdio::null()).envs([
         ("GIT_HTTP_EXPORT_ALL", "1"),
         ("REQUEST_METHOD", method.as_str()),
         ("PATH_INFO", path),

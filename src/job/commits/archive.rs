@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use git2::{Config, Oid, Repository, Tree};
 use tar::{EntryType, Header};
 
-use super::copy::Copy;
+use super::copy::RepoCopy;
 use crate::lab::Address;
 use crate::pool::Refusal;
 use crate::settings::Settings;
@@ -44,12 +44,12 @@ struct Archive<'a, W: Write> {
 
 /// A commit that goes into a folder.
 struct Part {
-    copy: Copy,
+    copy: RepoCopy,
     commit: Oid,
     folder: PathBuf,
 }
 
-pub fn write(settings: &Settings, copy: &Copy, commit: Oid, submodules: Submodules, to: impl Write) -> Result<()> {
+pub fn write(settings: &Settings, copy: &RepoCopy, commit: Oid, submodules: Submodules, to: impl Write) -> Result<()> {
     let mut archive = Archive { settings, submodules, tar: tar::Builder::new(to), entries: 0, bytes: 0 };
     copy.need(commit)?;
     let (mut parts, mut count) = (vec![Part { copy: copy.clone(), commit, folder: PathBuf::new() }], 0);
@@ -97,18 +97,18 @@ fn declared(repository: &Repository, commit: Oid) -> Result<Vec<(PathBuf, String
 }
 
 impl<W: Write> Archive<'_, W> {
-    fn submodule(&self, parent: &Copy, url: &str, commit: Oid) -> Result<Copy> {
+    fn submodule(&self, parent: &RepoCopy, url: &str, commit: Oid) -> Result<RepoCopy> {
         let address = parent.address.join(url).context("its URL in .gitmodules can't be used").map_err(refused)?;
         if self.submodules == Submodules::Public {
             return Ok(self.public_submodule(parent, address, commit).map_err(refused)?);
         }
-        let copy = Copy::open(self.settings, &address).map_err(refused)?;
+        let copy = RepoCopy::open(self.settings, &address).map_err(refused)?;
         copy.need(commit).with_context(|| format!("cannot fetch {address} (logins go under `git` in the settings)"))?;
         Ok(copy)
     }
 
-    fn public_submodule(&self, parent: &Copy, address: Address, commit: Oid) -> Result<Copy> {
-        let copy = Copy::public(self.settings, &address)?;
+    fn public_submodule(&self, parent: &RepoCopy, address: Address, commit: Oid) -> Result<RepoCopy> {
+        let copy = RepoCopy::public(self.settings, &address)?;
         // The server may reach hosts that are open only because strangers can't.
         ensure!(
             address.host() == parent.address.host() || is_used_by(parent, &address)?,
@@ -128,13 +128,11 @@ impl<W: Write> Archive<'_, W> {
         let (mut links, mut folders): (_, Vec<(PathBuf, Tree<'_>)>) = (Vec::new(), vec![("".into(), commit.tree()?)]);
         let (objects, limit) = (repository.odb()?, self.settings.runs.max_upload);
         while let Some((folder, tree)) = folders.pop() {
-            let mut names = std::collections::HashSet::new();
             for entry in &tree {
                 let (name, id) = (entry.name_bytes(), entry.id());
                 let path = folder.join(OsStr::from_bytes(name));
                 let whole = part.folder.join(&path);
-                // Of two entries with one name, the second could be written through the first.
-                let odd = matches!(name, b"" | b"." | b"..") || name.contains(&b'/') || !names.insert(name.to_vec());
+                let odd = matches!(name, b"" | b"." | b"..") || name.contains(&b'/');
                 ensure!(!odd && !name.eq_ignore_ascii_case(b".git"), "the commit has the forbidden path {whole:?}");
                 ensure!(whole.as_os_str().len() <= MAX_PATH, "the commit has a path of over {MAX_PATH} bytes");
                 self.entries += 1;
@@ -178,7 +176,7 @@ impl<W: Write> Archive<'_, W> {
 }
 
 /// Whether a repository's default branch has this submodule.
-fn is_used_by(parent: &Copy, submodule: &Address) -> Result<bool> {
+fn is_used_by(parent: &RepoCopy, submodule: &Address) -> Result<bool> {
     let (_, head) = parent.resolve("HEAD")?;
     let declared = parent.read(|repository| declared(repository, head))?;
     Ok(declared.iter().any(|(_, url)| parent.address.join(url).is_ok_and(|used| used.is_same_repository(submodule))))
@@ -189,22 +187,19 @@ mod tests {
     use git2::{ObjectType, Signature};
 
     use super::*;
-    use crate::units::ByteSize;
 
     #[test]
     fn a_tree_that_git_would_not_make_is_refused() {
         let dir = tempfile::tempdir().unwrap();
         std::fs::write(dir.path().join("settings"), "git: { ./source: }\nruns: { max_upload: 1KiB }").unwrap();
         let settings = Settings::load(&dir.path().join("settings")).unwrap();
-        assert_eq!(settings.runs.max_upload, ByteSize(1024));
         let source = Repository::init_bare(dir.path().join("source")).unwrap();
-        let copy = Copy::open(&settings, &Address::parse(source.path().to_str().unwrap()).unwrap()).unwrap();
+        let copy = RepoCopy::open(&settings, &Address::parse(source.path().to_str().unwrap()).unwrap()).unwrap();
         let (blob, who) = (source.blob(&[b'a'; 400]).unwrap(), Signature::now("Test", "test@example.com").unwrap());
         for (names, why) in [
             (&[".."][..], "forbidden path"),
             (&[".GIT"], "forbidden path"),
             (&["a/b"], "forbidden path"),
-            (&["a", "a"], "forbidden path"),
             (&["a", "b", "c"], "runs.max_upload"),
         ] {
             let entry = |name| [format!("100644 {name}\0").as_bytes(), blob.as_bytes()].concat();

@@ -16,7 +16,7 @@ use crate::pool::Refusal;
 use crate::settings::Settings;
 
 #[derive(Clone)]
-pub struct Copy {
+pub struct RepoCopy {
     pub address: Address,
     bare: Bare,
 }
@@ -25,18 +25,18 @@ pub fn digest(text: &str) -> String {
     hex::encode(&Sha256::digest(text)[..16])
 }
 
-impl Copy {
-    pub fn open(settings: &Settings, address: &Address) -> Result<Copy> {
+impl RepoCopy {
+    pub fn open(settings: &Settings, address: &Address) -> Result<RepoCopy> {
         let dir = settings.data.join(format!("commits/{}.git", digest(&address.identity())));
-        Ok(Copy { address: address.clone(), bare: Bare { dir, remote: settings.git.remote(address)? } })
+        Ok(RepoCopy { address: address.clone(), bare: Bare { dir, remote: settings.git.remote(address)? } })
     }
 
     /// Holds only what the host gives to someone without a login.
-    pub fn public(settings: &Settings, address: &Address) -> Result<Copy> {
+    pub fn public(settings: &Settings, address: &Address) -> Result<RepoCopy> {
         ensure!(!address.is_ssh() && !address.is_local(), "a fork gets only public submodules; use an HTTPS URL");
-        let Bare { dir, remote } = Copy::open(settings, address)?.bare;
+        let Bare { dir, remote } = RepoCopy::open(settings, address)?.bare;
         let remote = Remote { ca: remote.ca, proxy: remote.proxy, ..address.plain_remote() };
-        Ok(Copy { address: address.clone(), bare: Bare { dir: dir.with_extension("public.git"), remote } })
+        Ok(RepoCopy { address: address.clone(), bare: Bare { dir: dir.with_extension("public.git"), remote } })
     }
 
     pub fn remote(&self) -> &Remote {
@@ -44,7 +44,7 @@ impl Copy {
     }
 
     /// All other methods block.
-    pub async fn blocking<T: Send + 'static>(&self, work: impl FnOnce(&Copy) -> Result<T> + Send + 'static) -> Result<T> {
+    pub async fn blocking<T: Send + 'static>(&self, work: impl FnOnce(&RepoCopy) -> Result<T> + Send + 'static) -> Result<T> {
         let copy = self.clone();
         tokio::task::spawn_blocking(move || work(&copy)).await?
     }

@@ -14,7 +14,7 @@ use reqwest::StatusCode;
 use tokio::io::AsyncReadExt;
 use tokio::sync::Semaphore;
 
-use super::copy::Copy;
+use super::copy::RepoCopy;
 use super::http::{self, Clients};
 use crate::lab::{Address, Ref};
 
@@ -40,18 +40,22 @@ struct Host {
 }
 
 impl Lister {
-    pub async fn list(&self, clients: &Clients, copy: &Copy) -> Result<Listing> {
+    pub async fn list(&self, clients: &Clients, copy: &RepoCopy) -> Result<Listing> {
         let (name, port) = copy.address.host().unwrap_or_default();
         let new = || Arc::new(Host { turns: Semaphore::new(AT_ONCE_A_HOST), answered: false.into() });
         let host = self.0.lock().entry((name.into(), port)).or_insert_with(new).clone();
         let _turn = host.turns.acquire().await?;
         if copy.address.is_http() {
-            return over_http(clients, copy).await;
+            return match over_http(clients, copy).await {
+                // libgit2, which does the fetching, also takes a self-signed certificate as its own CA.
+                Err(error) if format!("{error:#}").contains("certificate") => copy.blocking(RepoCopy::list).await,
+                listing => listing,
+            };
         }
         if !host.answered.load(Ordering::Relaxed) {
             knock(&copy.address).await?;
         }
-        let listing = copy.blocking(Copy::list).await;
+        let listing = copy.blocking(RepoCopy::list).await;
         host.answered.store(listing.is_ok(), Ordering::Relaxed);
         listing
     }
@@ -71,7 +75,7 @@ async fn knock(address: &Address) -> Result<()> {
     knocked.unwrap_or_else(|late| Err(late.into())).context("the host doesn't answer; check the URL")
 }
 
-async fn over_http(clients: &Clients, copy: &Copy) -> Result<Listing> {
+async fn over_http(clients: &Clients, copy: &RepoCopy) -> Result<Listing> {
     let remote = copy.remote();
     let url = format!("{}/info/refs?service=git-upload-pack", remote.url.trim_end_matches('/'));
     let mut call = clients.get(remote)?.get(url);

@@ -10,7 +10,7 @@ use git2::Oid;
 use tracing::{info, warn};
 
 use super::changes::{BRANCHES, Change, Kind, LOOKED, Seen, prefix};
-use super::copy::{Copy, Since};
+use super::copy::{RepoCopy, Since};
 use super::forge::{Project, Request};
 use super::listing::Listing;
 use crate::job::{Cause, Commit, Observation, Runs};
@@ -20,7 +20,7 @@ const API_TRIES: u32 = 3;
 
 pub struct Look<'a> {
     pub runs: &'a Arc<Runs>,
-    pub copy: &'a Copy,
+    pub copy: &'a RepoCopy,
     pub listing: Listing,
     /// What signed webhooks said, oldest first.
     pub told: &'a [Request],

@@ -27,7 +27,7 @@ use crate::guest::Guest;
 use crate::lab::Checkout;
 use crate::pool::Refusal;
 use crate::settings::{Forge, Secret};
-use copy::Copy;
+use copy::RepoCopy;
 pub use hook::MAX_BODY;
 
 #[derive(Default)]
@@ -78,7 +78,7 @@ impl Runs {
     pub(super) async fn resolve(&self, checkout: &Checkout) -> Result<Commit> {
         let wanted = checkout.reference.clone().unwrap_or("HEAD".into());
         let context = format!("cannot find `{wanted}` in {}", checkout.repo);
-        let copy = Copy::open(&self.pool.settings, &checkout.repo)?;
+        let copy = RepoCopy::open(&self.pool.settings, &checkout.repo)?;
         let (reference, id) = copy.blocking(move |copy| copy.resolve(&wanted)).await.context(context)?;
         Ok(Commit { repo: checkout.repo.clone(), id: id.to_string(), reference, request: None, fork: false })
     }
@@ -86,7 +86,7 @@ impl Runs {
     /// The newest few of the commits that `new` has and `old` lacks, in words, and how many there are.
     pub(super) async fn commits_between(&self, old: &Commit, new: &Commit, few: usize) -> Result<(Vec<String>, usize)> {
         let ends = (old.id.parse()?, new.id.parse()?);
-        Copy::open(&self.pool.settings, &new.repo)?.blocking(move |copy| copy.log(ends, few)).await
+        RepoCopy::open(&self.pool.settings, &new.repo)?.blocking(move |copy| copy.log(ends, few)).await
     }
 
     pub(super) async fn put_commit(&self, guest: &Guest, checkout: &Checkout, commit: &Commit) -> Result<()> {
@@ -96,7 +96,7 @@ impl Runs {
             (true, true) => archive::Submodules::Public,
             (true, false) => archive::Submodules::All,
         };
-        let copy = Copy::open(&settings, &commit.repo)?;
+        let copy = RepoCopy::open(&settings, &commit.repo)?;
         let (writer, reader) = spool::open(&settings.data)?;
         let pack = copy.blocking(move |copy| archive::write(&settings, copy, id, submodules, writer));
         let (packed, unpacked) = tokio::join!(pack, guest.unpack(WORK, None, reader));

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use super::changes::{Kind, LOOKED, TAGS, prefix};
-use super::copy::Copy;
+use super::copy::RepoCopy;
 use super::forge::Request;
 use super::hook::Hint;
 use super::look::{Look, pushes};
@@ -104,7 +104,7 @@ impl Watcher {
 
     /// `settled` is a hash of the last listing that was dealt with, which spares the store.
     async fn look(&self, runs: &Arc<Runs>, hasher: &RandomState, settled: &mut Option<u64>) -> Result<()> {
-        let copy = &Copy::open(&runs.pool.settings, &self.address)?;
+        let copy = &RepoCopy::open(&runs.pool.settings, &self.address)?;
         let listing = runs.commits.lister.list(&runs.commits.clients, copy).await.context("cannot list its refs")?;
         let (jobs, told, hash) = {
             let mut state = self.state.lock();
