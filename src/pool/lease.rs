@@ -158,7 +158,7 @@ impl Pool {
             let own = self.lab.roles().get(&variant.to_string()).and_then(|wanted| wanted.valid);
             variant.image = image.as_deref().filter(|image| own.is_none_or(|(role, _)| role.image.name != *image));
             let role = variant.to_string();
-            let _known = self.read_commit_of(&role).await?;
+
             self.require_role(&role).await?;
             self.demand.lock().asked(&role, Moment::now());
             slots.push((slot, role));

@@ -21,7 +21,7 @@ use crate::store::{BenchState, Phase, Snapshot};
 use crate::units::Span;
 
 /// How long a leased bench may be silent before work on it fails. Its lease stays.
-const LEASED_PATIENCE: Duration = Duration::from_secs(60);
+pub const LEASED_PATIENCE: Duration = Duration::from_secs(60);
 /// Idle benches are cheap to replace.
 pub const IDLE_PATIENCE: Duration = Duration::from_secs(10);
 

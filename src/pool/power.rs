@@ -3,7 +3,9 @@
 
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
 
+use super::links::LEASED_PATIENCE;
 use super::site::in_time;
 use super::{Pool, Refusal};
 use crate::ids::BenchId;
@@ -59,12 +61,13 @@ impl Pool {
         let mut changes = None;
         while lease.state == LeaseState::Active && (lease.is_joining() || lease.slots[slot].is_changing()) {
             let site = self.site(lease.slots[slot].provider.as_deref().unwrap_or_default())?;
-            if let (Some(_), Err(why)) = (&changes, site.health()) {
-                bail!(Refusal::Away(format!("provider {} is not ready: {why}", site.name)));
-            }
             match &mut changes {
                 None => changes = Some(self.lease_changes.subscribe(lease.id)),
-                Some(changes) => _ = tokio::time::timeout(std::time::Duration::from_secs(30), changes.fired()).await,
+                Some(changes) => {
+                    if let (Err(_), Err(why)) = (timeout(LEASED_PATIENCE, changes.fired()).await, site.health()) {
+                        bail!(Refusal::Away(format!("provider {} is not ready: {why}", site.name)));
+                    }
+                }
             }
             lease = self.lease_by_id(lease.id).await?;
         }

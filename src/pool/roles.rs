@@ -208,6 +208,7 @@ impl Pool {
 
     /// Looks in the lab again before calling a role unknown: it may just have been pushed.
     pub(super) async fn require_role(&self, name: &str) -> Result<()> {
+        let _known = self.read_commit_of(name).await?;
         if self.lab.roles().get(name).is_none() {
             _ = tokio::time::timeout(std::time::Duration::from_secs(5), self.fetch_lab()).await;
         }

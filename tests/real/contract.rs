@@ -12,10 +12,11 @@ use benchyard::settings::Settings;
 use benchyard_agent::protocol::{Access, Spec};
 use serde_json::json;
 
+use crate::cluster::Cluster;
 use crate::support::run;
 use crate::yard::{Flavour, shared_copy, tiny_image};
 
-on!(contract: Podman, Libvirt, FromDisk, Remote);
+on!(contract: Podman, Libvirt, FromDisk, Remote, Kubernetes);
 
 #[test]
 fn an_ordinary_user_passes_it_too() {
@@ -29,8 +30,14 @@ fn an_ordinary_user_passes_it_too() {
 
 fn contract(flavour: Flavour) {
     let dir = tempfile::tempdir().unwrap();
+    let given = std::env::var("BENCHYARD_KUBECONFIG").ok().filter(|_| flavour == Flavour::Kubernetes);
+    let cluster = (flavour == Flavour::Kubernetes && given.is_none()).then(Cluster::start);
+    let mut here = cluster.as_ref().map_or(flavour.settings(), Cluster::settings);
+    if let Some(kubeconfig) = given {
+        here["kubeconfig"] = kubeconfig.into();
+    }
     for (name, content) in [
-        ("benchyard.yaml", json!({ "providers": { "here": flavour.settings() } }).to_string()),
+        ("benchyard.yaml", json!({ "providers": { "here": here } }).to_string()),
         ("images/tiny.yaml", tiny_image()),
         ("roles/tiny.yaml", "image: tiny".into()),
     ] {
@@ -50,30 +57,40 @@ fn contract(flavour: Flavour) {
         let (provider, stranger) = (open(ours), open(theirs));
         let found = provider.inspect().await.unwrap();
         stranger.inspect().await.unwrap();
-        assert_eq!(
-            found.capacity.cpus,
-            run(std::process::Command::new("getconf").arg("_NPROCESSORS_ONLN")).text().parse::<i64>().unwrap()
-        );
-        assert_eq!(provider.freezes(), if flavour == Flavour::Libvirt { Holds::Memory } else { Holds::Files });
+        let (cpus, holds) =
+            (run(std::process::Command::new("getconf").arg("_NPROCESSORS_ONLN")).text(), provider.freezes());
+        match flavour {
+            Flavour::Kubernetes => assert_eq!(holds, Holds::Image),
+            _ => assert_eq!(
+                (found.capacity.cpus.to_string(), holds),
+                (cpus, if flavour == Flavour::Libvirt { Holds::Memory } else { Holds::Files })
+            ),
+        }
+        provider.probe().await.unwrap();
 
         let image = provider.prepare(&role.image, &Progress::default()).await.unwrap();
         assert_eq!(provider.prepare(&role.image, &Progress::default()).await.unwrap().parts, image.parts);
         let snapshot = SnapshotId::random();
-        let builder = Machine { becomes: Some(snapshot), ..machine(&image) };
-        let guest = start(&provider, &builder).await;
-        guest.put_file("/etc/built", b"once", Access::default()).await.unwrap();
-        if flavour.is_vm() {
-            guest.sync().await.unwrap();
-        }
-        guest.close();
-        let frozen = provider.freeze(&builder).await.unwrap();
-        provider.destroy(builder.bench).await.unwrap();
+        let frozen = if holds == Holds::Image { image.clone() } else { freeze(&provider, &image, snapshot).await };
 
-        // Clones start from the snapshot, and see nothing of each other.
+        // Machines start from the snapshot, if there is one, and see nothing of each other.
         let (one, two) = (machine(&frozen), machine(&frozen));
         let (first, second) = tokio::join!(start(&provider, &one), start(&provider, &two));
-        assert_eq!(sh(&first, "cat /etc/built; echo changed > /etc/built; sync").await, "once");
-        assert_eq!(sh(&second, "cat /etc/built").await, "once");
+        let built = if holds == Holds::Image { "" } else { "once" };
+        assert_eq!(sh(&first, "touch /etc/built; cat /etc/built; echo changed > /etc/built; sync").await, built);
+        assert_eq!(sh(&second, "touch /etc/built; cat /etc/built; echo own > /etc/built; sync").await, built);
+
+        // A stopped one keeps its files, or the provider says why not.
+        if provider.cannot_stop().is_none() {
+            provider.stop(two.bench).await.unwrap();
+            provider.stop(two.bench).await.unwrap();
+            assert!(!provider.is_running(two.bench).await.unwrap());
+            provider.start(&two).await.unwrap();
+            let second = Guest::greet(provider.connect(two.bench).await.unwrap(), 1).await.unwrap();
+            assert_eq!(sh(&second, "cat /etc/built").await, "own\n");
+        } else {
+            assert!(provider.stop(two.bench).await.is_err() && provider.is_running(two.bench).await.unwrap());
+        }
 
         // Another server process finds them, and their agents with their processes.
         first.start("kept", Spec { argv: vec!["sleep".into(), "600".into()], ..Spec::default() }).await.unwrap();
@@ -87,7 +104,7 @@ fn contract(flavour: Flavour) {
         listed.machines.sort();
         assert_eq!(listed.machines, [one.bench.min(two.bench), one.bench.max(two.bench)]);
         assert!(frozen.parts.iter().all(|needed| listed.parts.iter().any(|part| part.name == *needed)), "{listed:?}");
-        assert!(listed.parts.iter().any(|part| part.owner() == Owner::Snapshot(snapshot)));
+        assert_eq!(listed.parts.iter().any(|part| part.owner() == Owner::Snapshot(snapshot)), holds != Holds::Image);
 
         // Another installation neither sees nor reaches them.
         assert!(stranger.list().await.unwrap().machines.is_empty());
@@ -111,6 +128,19 @@ fn contract(flavour: Flavour) {
         .unwrap();
 }
 
+async fn freeze(provider: &Arc<dyn Provider>, image: &Origin, snapshot: SnapshotId) -> Origin {
+    let builder = Machine { becomes: Some(snapshot), ..machine(image) };
+    let guest = start(provider, &builder).await;
+    guest.put_file("/etc/built", b"once", Access::default()).await.unwrap();
+    if provider.kind() == provider::MachineKind::Vm {
+        guest.sync().await.unwrap();
+    }
+    guest.close();
+    let frozen = provider.freeze(&builder).await.unwrap();
+    provider.destroy(builder.bench).await.unwrap();
+    frozen
+}
+
 fn machine(origin: &Origin) -> Machine {
     let size = Size { cpus: 1, memory: 128 << 20, disk: 1 << 30 };
     Machine {
@@ -125,6 +155,7 @@ fn machine(origin: &Origin) -> Machine {
 
 async fn start(provider: &Arc<dyn Provider>, machine: &Machine) -> Guest {
     provider.create(machine).await.unwrap();
+    provider.arrive(machine, &Progress::default()).await.unwrap();
     Guest::greet(provider.connect(machine.bench).await.unwrap(), 1).await.unwrap()
 }
 

@@ -12,8 +12,14 @@ pub const OUTSIDE: &str = "198.51.100.2";
 pub const LINK_LOCAL: &str = "169.254.7.7";
 
 pub fn fixture(path: &str) -> String {
-    assert!(std::env::var_os("BENCHYARD_SANDBOX").is_some(), "these tests need the sandbox; run scripts/test");
-    format!("/run/fixtures/{path}")
+    let ready = ["BENCHYARD_SANDBOX", "BENCHYARD_KUBECONFIG"].iter().any(|name| std::env::var_os(name).is_some());
+    assert!(ready, "these tests need the sandbox; run scripts/test");
+    format!("{}/{path}", std::env::var("BENCHYARD_FIXTURES").unwrap())
+}
+
+/// A file of the checkout.
+pub fn source(path: &str) -> std::path::PathBuf {
+    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
 /// Waits for a condition, and reports what it last saw if that never comes.

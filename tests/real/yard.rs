@@ -10,6 +10,7 @@ use std::sync::OnceLock;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use crate::cluster::Cluster;
 use crate::support::{Gate, OUTSIDE, Ran, Running, fixture, run, until};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,16 +24,18 @@ pub enum Flavour {
     FromDisk,
     /// Reached as another host would be.
     Remote,
+    Kubernetes,
 }
 
 impl Flavour {
     pub fn is_vm(self) -> bool {
-        !matches!(self, Flavour::Podman | Flavour::Rootless)
+        !matches!(self, Flavour::Podman | Flavour::Rootless | Flavour::Kubernetes)
     }
 
     pub fn settings(self) -> Value {
         let mut provider = match self {
             Flavour::Podman | Flavour::Rootless => return json!({ "kind": "podman" }),
+            Flavour::Kubernetes => return json!({ "kind": "kubernetes" }),
             Flavour::Libvirt => json!({ "clone_from": "memory" }),
             Flavour::Session => json!({}),
             Flavour::FromDisk => json!({ "clone_from": "disk" }),
@@ -101,6 +104,7 @@ pub struct Yard {
     server: Option<Running>,
     /// Starts the name of all that the installation makes.
     pub prefix: String,
+    pub cluster: Option<Cluster>,
 }
 
 impl Yard {
@@ -118,9 +122,11 @@ impl Yard {
     pub fn stopped(flavour: Flavour, mut settings: Value, files: &[(&str, &str)]) -> Yard {
         let dir = tempfile::tempdir().unwrap();
         fs::set_permissions(&dir, fs::Permissions::from_mode(0o777)).unwrap();
-        let yard = Yard { flavour, gate: Gate::new(), url: String::new(), dir, server: None, prefix: String::new() };
+        let cluster = (flavour == Flavour::Kubernetes).then(Cluster::start);
+        let yard =
+            Yard { flavour, gate: Gate::new(), url: String::new(), dir, server: None, prefix: String::new(), cluster };
         run(yard.local().args(["init", "."])).exits(0);
-        let mut provider = flavour.settings();
+        let mut provider = yard.cluster.as_ref().map_or(flavour.settings(), Cluster::settings);
         provider["capacity"] = json!({ "cpus": 16, "memory": "16GiB" });
         provider["allow"] = json!([yard.gate.address()]);
         let own = settings.as_object_mut().unwrap().remove("here").unwrap_or(json!({}));
@@ -240,6 +246,17 @@ impl Yard {
         Running::start(&mut self.client(&words.iter().map(String::as_str).collect::<Vec<_>>()))
     }
 
+    /// Like `background`, with another token than the admin's.
+    pub fn background_with(&self, token: &str, line: &str) -> Running {
+        let words = shlex::split(line).unwrap();
+        Running::start(self.client(&words.iter().map(String::as_str).collect::<Vec<_>>()).env("BENCHYARD_TOKEN", token))
+    }
+
+    /// The id of the bench in a lease's first slot.
+    pub fn bench_of(&self, lease: &str) -> String {
+        self.get(&format!("leases/{lease}"))["benches"][0]["id"].as_str().unwrap().into()
+    }
+
     /// A script on a leased bench.
     pub fn sh(&self, bench: &str, script: &str) -> Ran {
         run(&mut self.client(&["exec", bench, "--", "sh", "-ec", script]))
@@ -295,20 +312,28 @@ impl Yard {
 
     /// The lines that start with `prefix`, without it. A listing fails while other tests remove things.
     fn listed(&self, script: &str, prefix: &str) -> BTreeSet<String> {
-        let listing = until("a listing", || self.flavour.sh(script), |ran| ran.status == 0).out;
+        let list = || self.cluster.as_ref().map_or_else(|| self.flavour.sh(script), |cluster| cluster.sh(script));
+        let listing = until("a listing", list, |ran| ran.status == 0).out;
         listing.lines().filter_map(|line| Some(line.strip_prefix(prefix)?.into())).collect()
     }
 
     /// The benches' ids, by the engine's own account.
     pub fn machines(&self) -> BTreeSet<String> {
-        let script =
-            if self.flavour.is_vm() { "virsh -q list --all --name" } else { "podman ps -a --format '{{.Names}}'" };
+        let script = match self.flavour {
+            Flavour::Kubernetes => "kubectl get pods --output custom-columns=:metadata.name",
+            Flavour::Podman | Flavour::Rootless => "podman ps -a --format '{{.Names}}'",
+            _ => "virsh -q list --all --name",
+        };
         self.listed(script, &self.machine_name(""))
     }
 
     /// Disks, memory files, sockets and images, by the host's own account.
     pub fn parts(&self) -> BTreeSet<String> {
         let (prefix, own) = (&self.prefix, self.path("data/providers/here"));
+        if self.flavour == Flavour::Kubernetes {
+            let script = "kubectl get configmaps,networkpolicies --output custom-columns=:metadata.name";
+            return self.listed(script, &self.machine_name(""));
+        }
         if !self.flavour.is_vm() {
             return self
                 .listed("podman images --format '{{.Repository}}:{{.Tag}}'", &format!("localhost/{prefix}-here:"));
@@ -334,8 +359,13 @@ impl Yard {
                     .map(|part| part[..14].to_owned())
                     .collect::<BTreeSet<_>>()
             };
-            let serving =
-                self.get("pools").as_array().unwrap().iter().filter(|pool| pool["version"].is_string()).count();
+            let serving = self
+                .get("pools")
+                .as_array()
+                .unwrap()
+                .iter()
+                .filter(|pool| pool["version"].is_string() && self.cluster.is_none())
+                .count();
             (self.machines(), self.benches(), owners("b-"), owners("s-"), serving)
         };
         until("no leak", look, |(real, known, disks, snapshots, serving)| {

@@ -254,6 +254,7 @@ impl<'a> Planner<'a> {
 
     fn discard(&mut self, bench: &Bench, snapshot: &'a Snapshot) {
         self.take(bench, snapshot);
+        self.stock(&snapshot.role).leaving += 1;
         self.plan.actions.push(Action::Discard(bench.id, bench.state));
     }
 

@@ -126,19 +126,24 @@ impl<'a> Planner<'a> {
         };
         let (stock, size) = (self.stock(role), source.size(need));
         let at_max = matches!(source, Source::Clone(_)) && build.pool.max.is_some_and(|max| count >= max);
-        // For a lease, a spare one is of no use here: it would not do, or is on another provider.
-        if at_max && (claim == Claim::Free || stock.leaving > 0 || stock.spare.is_empty()) {
-            stock.leaving = stock.leaving.saturating_sub(1);
+        if at_max && (claim == Claim::Free || stock.leaving == 0 && stock.spare.is_empty()) {
             return Supply::Waits(stock.at_max(role, build));
         }
         match (self.make_room(site, size, claim), source) {
             (Room::None, _) => Supply::Waits(self.shortage(site, size)),
+            (_, Source::Clone(_)) if at_max => {
+                // A spare one is of no use here: it would not do, or is on another provider.
+                let stock = self.stock(role);
+                if let Some((bench, snapshot)) = stock.spare.last().copied().filter(|_| stock.leaving == 0) {
+                    self.discard(bench, snapshot);
+                }
+                self.stock(role).leaving -= 1;
+                Supply::Coming
+            }
             (room, Source::Clone(snapshot)) => {
                 self.stock(role).count += 1;
-                match self.stock(role).spare.last().copied() {
-                    Some((bench, snapshot)) if at_max => self.discard(bench, snapshot),
-                    _ if room == Room::Now && !at_max => self.create(snapshot),
-                    _ => {}
+                if room == Room::Now {
+                    self.create(snapshot);
                 }
                 Supply::Coming
             }

@@ -1,0 +1,100 @@
+//! Two libvirt hosts, each a daemon with files of its own, reached by the real ssh.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::support::{Running, source, until};
+use crate::yard::{Flavour, Yard, tiny};
+
+struct Host {
+    number: u8,
+    power: Option<Running>,
+    files: tempfile::TempDir,
+}
+
+impl Host {
+    fn start(number: u8) -> Host {
+        let mut host = Host { number, power: None, files: tempfile::tempdir().unwrap() };
+        host.power_on();
+        host
+    }
+
+    fn power_on(&mut self) {
+        let mut script = Command::new(source("scripts/sandbox.d/host"));
+        let mut running = Running::start(script.arg(self.files.path()).arg(self.number.to_string()));
+        assert_eq!(running.line(), "up");
+        self.power = Some(running);
+    }
+
+    fn uri(&self) -> String {
+        format!("qemu+ssh://root@10.212.{}.2/system", self.number)
+    }
+
+    /// A cut cable answers nothing, so every open connection hangs.
+    fn cable(&self, state: &str) {
+        Flavour::Libvirt.sh(&format!("ip -netns host{} link set eth0 {state}", self.number)).exits(0);
+    }
+
+    fn machines(&self) -> usize {
+        Flavour::Libvirt.sh(&format!("virsh -q --connect {} list --name", self.uri())).text().lines().count()
+    }
+
+    fn volumes(&self, start: &str) -> usize {
+        let find = format!("find {}/var/lib/libvirt/images -name '{start}*'", self.files.path().display());
+        Flavour::Libvirt.sh(&find).text().lines().count()
+    }
+}
+
+fn provider(yard: &Yard, name: &str) -> Value {
+    yard.get("providers").as_array().unwrap().iter().find(|provider| provider["name"] == name).unwrap().clone()
+}
+
+#[test]
+fn benches_spread_over_hosts_that_hang_die_and_are_drained() {
+    let (a, mut b) = (Host::start(1), Host::start(2));
+    let settings = |host: &Host| json!({ "kind": "libvirt", "uri": host.uri(), "accelerator": "emulation", "capacity": { "cpus": 2 } });
+    let providers = json!({ "providers": { "a": settings(&a), "b": settings(&b) } });
+    let yard = Yard::with(Flavour::Libvirt, providers, &[("roles/r.yaml", &tiny(""))]);
+    until("both up", || yard.get("providers"), |all| all[0]["error"].is_null() && all[1]["error"].is_null());
+    let lease = |line: &str| yard.by(&format!("lease {line} --json")).exits(0).json()["benches"][0]["provider"].clone();
+
+    // The second bench follows the snapshot, although the other host is emptier.
+    assert_eq!([lease("r --name first"), lease("r --name second")], ["a", "a"]);
+    assert_eq!([a.machines(), b.machines(), b.volumes("image-")], [2, 0, 0]);
+    yard.sh("first", "echo kept > /note").exits(0);
+    yard.by("release second").exits(0);
+
+    a.cable("down");
+    until("it set aside", || provider(&yard, "a"), |a| a["error"].is_string());
+    assert_eq!(lease("r r --name pair"), "b");
+    yard.sh("pair-r", "echo hello > /root/index.html; httpd -h /root; sync").exits(0);
+    assert_eq!(yard.sh("pair-r-2", "wget -q -O - r").text(), "hello");
+    a.cable("up");
+    until("it back", || provider(&yard, "a"), |a| a["error"].is_null() && a["benches"] == 1);
+    assert_eq!(yard.sh("first", "cat /note").text(), "kept");
+
+    // A power cut stops a host's VMs, and they start again from its disks.
+    b.power = None;
+    until("it set aside", || provider(&yard, "b"), |b| b["error"].is_string());
+    b.power_on();
+    until("the stop noticed", || yard.get("leases/pair"), |lease| lease["benches"][0]["phase"] == "stopped");
+    yard.by("power on pair-r").exits(0);
+    assert_eq!(yard.sh("pair-r", "cat /root/index.html").text(), "hello");
+    yard.by("release pair").exits(0);
+
+    yard.by("drain c").exits(1).says("the server has a, b");
+    let drain = yard.background("drain a --wait");
+    until("the draining", || drain.said(), |said| said.contains("of them leased: 1"));
+    assert_eq!(lease("r --name last"), "b");
+    yard.by("release first").exits(0);
+    drain.finish().exits(0).says("is empty");
+    assert_eq!([a.machines(), a.volumes("b-")], [0, 0]);
+    yard.by("drain b").exits(0);
+    yard.by("lease r --wait 200ms").exits(1).says("is draining");
+    yard.by("drain a --undo").exits(0);
+    assert_eq!(lease("r"), "a");
+
+    drop(yard);
+    assert_eq!([&a, &b].map(|host| host.machines() + host.volumes("*.")), [0, 0]);
+}
