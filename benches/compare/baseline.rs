@@ -5,7 +5,8 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::{REST, output, private_mebibytes, seconds, sh};
+use crate::vms::{REST, private_mebibytes};
+use crate::{output, seconds, sh};
 
 const SSH: &str =
     "-p 2222 -i key -o BatchMode=yes -o StrictHostKeyChecking=no -o UserKnownHostsFile=known_hosts root@127.0.0.1";

@@ -39,7 +39,19 @@ fn a_pod_is_unprivileged_and_as_the_settings_say_and_outlives_the_api_server() {
     let class = json!({ "apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": { "name": "plain" }, "handler": "runc" });
     let set_up = "kubectl label node lab pool=benches; kubectl taint node lab benches=only:NoSchedule";
     cluster.sh(&format!("{set_up}; echo '{class}' | kubectl create --validate=false --filename -")).exits(0);
-    assert!(run(yard.local().arg("doctor")).text().contains("a container starts, and its agent answers"));
+    
+    // With the credentials that a pod would be given.
+    let mount = "/var/run/secrets/kubernetes.io/serviceaccount";
+    let give = format!(
+        "mkdir -p {mount}; kubectl create token benchyard | tr -d '\\n' > {mount}/token; cp lab/state/pki/ca.crt {mount}; printf benches > {mount}/namespace
+        kubectl get node lab --output 'jsonpath={{.status.addresses[0].address}}'"
+    );
+    let inside = [("KUBERNETES_SERVICE_HOST", &*cluster.sh(&give).text()), ("KUBERNETES_SERVICE_PORT", "6443"), ("KUBECONFIG", "/none")];
+    let mut settings: serde_json::Value = serde_json::from_slice(&std::fs::read(yard.path("benchyard.yaml")).unwrap()).unwrap();
+    settings["providers"]["here"].as_object_mut().unwrap().retain(|key, _| key != "kubeconfig" && key != "namespace");
+    std::fs::write(yard.path("inside.yaml"), settings.to_string()).unwrap();
+    let doctor = run(yard.local().args(["doctor", "--config", "inside.yaml"]).envs(inside)).text();
+    assert!(doctor.contains("namespace benches") && doctor.contains("a container starts, and its agent answers"), "{doctor}");
     yard.serve();
 
     let cluster = yard.cluster.as_ref().unwrap();
@@ -93,18 +105,18 @@ fn the_clusters_refusals_reach_the_waiting_user_in_plain_words() {
     let lab = [
         ("roles/r.yaml", &*tiny("")),
         ("roles/idle.yaml", &*tiny("pool: { warm: 1 }")),
-        ("roles/huge.yaml", "image: tiny\nsize: { cpus: 9000, memory: 64MiB }"),
+        ("roles/huge.yaml", "image: tiny\nsize: { memory: 1TiB }"),
         ("roles/absent.yaml", "image: absent"),
         ("images/absent.yaml", "container: k8s-lab.invalid/absent:1"),
     ];
-    let yard = Yard::with(Flavour::Kubernetes, json!({ "here": { "capacity": { "cpus": 10_000 } } }), &lab);
+    let yard = Yard::with(Flavour::Kubernetes, json!({ "here": { "capacity": { "memory": "2TiB" } } }), &lab);
     let cluster = yard.cluster.as_ref().unwrap();
     yard.by("run absent -- true").exits(125).says("the cluster cannot pull the image k8s-lab.invalid/absent:1");
     let huge = yard.background("lease huge");
     until(
         "the reason",
         || huge.said(),
-        |said| said.contains("no node of the cluster can take its pod (0/1 nodes are available: 1 Insufficient cpu"),
+        |said| said.contains("no node of the cluster can take its pod (0/1 nodes are available: 1 Insufficient memory"),
     );
     yard.by("run r -- true").exits(0);
     huge.signal(rustix::process::Signal::INT);

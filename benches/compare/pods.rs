@@ -1,0 +1,50 @@
+//! A run on a warm pod, against kubectl on the same cluster and image.
+
+use std::fs;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::{BENCHYARD, Row, Sample, Server, commit, output, seconds, sh};
+
+const IMAGE: &str = "k8s-lab.invalid/tiny:1";
+const LAB: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/k8s-lab");
+
+pub fn measure() -> Result<Vec<Row>> {
+    let programs = format!("{}/kubernetes/bin", std::env::var("BENCHYARD_PROGRAMS")?);
+    let kubeconfig = output(Command::new(LAB).args(["up", "cluster"]).env("K8S_BIN", &programs))?;
+    output(Command::new(LAB).args(["import", "cluster", IMAGE, "/run/fixtures/tiny/rootfs.tar"]))?;
+    let kubectl = |line: &str| {
+        let mut kubectl = Command::new(format!("{programs}/kubectl"));
+        output(kubectl.args(["--kubeconfig", &kubeconfig, "--cache-dir", "cache"]).args(line.split(' ')))
+    };
+
+    output(Command::new(BENCHYARD).args(["init", "."]))?;
+    sh("rm lab/roles/*")?;
+    fs::write("lab/images/tiny.yaml", format!("container: {IMAGE}"))?;
+    fs::write("lab/roles/plain.yaml", "image: tiny\nsize: { memory: 128MiB }\npool: { warm: 3 }")?;
+    let provider = format!("kind: kubernetes, kubeconfig: {kubeconfig}, pull_policy: never, overcommit: 8");
+    fs::write("benchyard.yaml", format!("providers: {{ cluster: {{ {provider} }} }}"))?;
+    commit()?;
+    let server = Server::start()?;
+    let ours = Sample::of(21, |_| {
+        server.at_rest(3)?;
+        seconds(|| server.by("run plain -- true"))
+    })?;
+    server.at_rest(3)?;
+
+    let create = Sample::of(7, |round| {
+        seconds(|| {
+            kubectl(&format!("run pod-{round} --image {IMAGE} --image-pull-policy Never -- sleep 9999"))?;
+            kubectl(&format!("wait pod/pod-{round} --for condition=Ready"))?;
+            kubectl(&format!("exec pod-{round} -- true"))
+        })
+    })?;
+    let exec = Sample::of(21, |_| seconds(|| kubectl("exec pod-0 -- true")))?;
+    output(Command::new(LAB).args(["down", "cluster"]))?;
+    let path = "`run -- true`, warm pod";
+    Ok(vec![
+        (path, ours.clone(), "`kubectl exec true`", exec, "s", 4),
+        (path, ours, "create a pod, then `kubectl exec true`", create, "s", 30),
+    ])
+}
