@@ -1,6 +1,5 @@
 //! What a job's run goes through before it has benches: approval, its turn, its commit and its lease.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -15,7 +14,6 @@ use crate::store::{Lease, NewLease, Priority, Run, Snapshot, Token};
 
 /// How soon a waiting run sees that the lab has raised its job's `concurrency`.
 const RECHECK: Duration = Duration::from_secs(30);
-const SHOWN_PACKAGES: usize = 50;
 
 /// Whom a job leases as.
 pub(super) fn token_of(job: &Job) -> Token {
@@ -141,24 +139,7 @@ impl Driver<'_> {
             if slot.version.as_ref() != Some(&version) {
                 notes.push(format!("role {role} could not be had at version {version}: its image has changed"));
             }
-            let (before, after) = (pool.store.packages(former).await?, pool.store.packages(now).await?);
-            let changes = differences(&before.unwrap_or_default(), &after.unwrap_or_default());
-            notes.extend(
-                changes.map(|changes| format!("the packages of role {role} differ from the former run's: {changes}")),
-            );
         }
         Ok(notes)
     }
-}
-
-/// Of two lists with a package a line.
-fn differences(before: &str, after: &str) -> Option<String> {
-    let (before, after): (BTreeSet<_>, BTreeSet<_>) = (before.lines().collect(), after.lines().collect());
-    let sign = |line| if after.contains(line) { '+' } else { '-' };
-    let all: Vec<_> = before.symmetric_difference(&after).map(|line| format!("{}{line:.200}", sign(line))).collect();
-    let rest = match all.len().saturating_sub(SHOWN_PACKAGES) {
-        0 => String::new(),
-        more => format!(", and {more} more; each run's `environment` in the API has all"),
-    };
-    (!all.is_empty()).then(|| format!("{}{rest}", all[..all.len().min(SHOWN_PACKAGES)].join(", ")))
 }

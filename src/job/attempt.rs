@@ -94,6 +94,8 @@ impl Attempt<'_> {
             (progress.prepared, progress.notes) = (self.benches.keys().copied().zip(prepared).collect(), notes);
         }
         self.take_steps().await?;
+        let differences = self.compare_packages(lease).await;
+        progress.lock().notes.extend(differences);
         let ending = || Ending::Exited(progress.lock().failure().map_or(PASS, |(_, exit)| exit));
         if order.results.is_empty() && order.artifacts.is_empty() {
             return Ok(without_results(ending()));

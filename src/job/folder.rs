@@ -71,6 +71,10 @@ impl RunFolders {
         self.runs.join(id.to_string()).join("log")
     }
 
+    pub(super) fn packages(&self, id: RunId, slot: usize) -> PathBuf {
+        self.runs.join(id.to_string()).join(format!("packages.{slot}"))
+    }
+
     pub(super) fn files(&self, id: RunId) -> PathBuf {
         self.runs.join(id.to_string()).join("files")
     }

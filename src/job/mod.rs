@@ -9,6 +9,7 @@ mod collect;
 mod drive;
 mod folder;
 mod hooks;
+mod installed;
 mod log;
 mod notify;
 pub mod outbox;

@@ -47,7 +47,13 @@ impl Runs {
                 let next = due.filter(|&due| due > now).or_else(|| schedule.after(now));
                 soonest = next.map_or(soonest, |next| next.min(soonest));
                 if next != due {
-                    let cause = due.map(|due| Cause { event: Event::Schedule, due: Some(due), ..Cause::default() });
+                    // Or a schedule that is faster than its runs would fill the queue without end.
+                    let waiting = store.is_queued(&job.name, &key).await?;
+                    let cause = due.filter(|_| !waiting).map(|due| Cause {
+                        event: Event::Schedule,
+                        due: Some(due),
+                        ..Cause::default()
+                    });
                     let to = next.map(|next| next.to_string());
                     self.observe(job, vec![Observation { key, from, to, cause, ..Observation::default() }]).await?;
                 }

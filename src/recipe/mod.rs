@@ -20,6 +20,7 @@ use crate::provider::MachineKind;
 use crate::settings::Settings;
 use crate::units::Span;
 use command::Shell;
+pub use package::installed;
 use service::Service;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

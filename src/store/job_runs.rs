@@ -15,6 +15,12 @@ impl Store {
         Ok(query_scalar(mark).bind(job).bind(lane).bind(why).fetch_all(&mut **tx).await?)
     }
 
+    /// Whether a run of this lane has yet to start.
+    pub async fn is_queued(&self, job: &str, lane: &str) -> Result<bool> {
+        let queued = query("SELECT 1 FROM runs WHERE state = 'queued' AND job = $1 AND lane = $2 LIMIT 1");
+        Ok(queued.bind(job).bind(lane).fetch_optional(&self.readers).await?.is_some())
+    }
+
     /// Lets a batch's runs go, and returns those that were held.
     pub async fn approve(&self, tx: &mut Transaction, batch: RunId) -> Result<Vec<Run>> {
         let approve = "UPDATE runs SET held = 0 WHERE batch = $1 AND held = 1 AND state = 'queued' RETURNING *";

@@ -125,7 +125,9 @@ fn runs_take_turns_survive_a_crash_and_start_over_on_a_fresh_bench() {
 steps: [run: 'echo once >> count', run: 'echo before; GATE; echo after', run: 'cat count']";
     // Its runs error at once, with no bench.
     let tick = "role: r\non: { schedule: '* * * * * *' }\nsecrets: [MISSING]\nsteps: [run: 'true']";
-    let files = [("roles/r.yaml", &*tiny("pool: { warm: 1 }")), ("jobs/j.yaml", job), ("jobs/tick.yaml", tick)];
+    let slow = "role: r\non: { schedule: '* * * * * *' }\nconcurrency: 1\nsteps: [run: sleep 600]";
+    let role = tiny("pool: { warm: 1 }");
+    let files = [("roles/r.yaml", &*role), ("jobs/j.yaml", job), ("jobs/tick.yaml", tick), ("jobs/slow.yaml", slow)];
     let mut yard = Yard::start(Flavour::Podman, &files);
     let ids = yard.by("start j").text();
     let ids: Vec<_> = ids.lines().collect();
@@ -160,7 +162,10 @@ steps: [run: 'echo once >> count', run: 'echo before; GATE; echo after', run: 'c
     let due = until("the schedule go on", look, |due| due.last() > Some(&up));
     assert_eq!(due.iter().collect::<BTreeSet<_>>().len(), due.len(), "{due:?}");
     assert!(due.iter().filter(|due| (down + 1..=up).contains(due)).count() <= 1, "{due:?}");
-    yard.push(&[("jobs/tick.yaml", "")]);
+    let slow = until("a second slow run", || runs_of(&yard, "slow"), |runs| runs.len() > 1);
+    assert_eq!(slow.iter().map(|run| &run["state"]).collect::<Vec<_>>(), ["running", "queued"]);
+    yard.push(&[("jobs/tick.yaml", ""), ("jobs/slow.yaml", "")]);
+    slow.iter().rev().for_each(|run| drop(yard.by(&format!("cancel {}", id(run))).exits(0)));
     yard.warm("r", 1);
     yard.assert_no_leak(1);
 }
@@ -186,7 +191,7 @@ fn a_rerun_has_the_former_role_version_and_names_packages_that_differ() {
     assert_eq!(first["role"], "r@other");
     yard.push(&[("recipes/mark/recipe.yaml", &recipe("new")), ("jobs/j.yaml", &job.replace("echo", "exit 1;"))]);
     let again = yard.by(&format!("rerun {} --follow", id(&first))).exits(0);
-    assert_eq!(again.says("the packages of role r differ from the former run's").says("+shop-").out, "given\nold\n");
+    assert_eq!(again.says("packages differ from run r-").says("+shop-").out, "given\nold\n");
     let again = finished(&yard, "j", 2).remove(1);
     assert_eq!(again["bench"]["role_version"], first["bench"]["role_version"]);
     assert_eq!(again["cause"]["rerun_of"], first["id"]);

@@ -1,0 +1,51 @@
+//! The packages that a job's benches had after its steps, so that a re-run can name those that differ.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tracing::warn;
+
+use super::attempt::Attempt;
+use crate::recipe;
+use crate::store::Lease;
+
+const PATIENCE: Duration = Duration::from_secs(60);
+const SHOWN: usize = 50;
+
+impl Attempt<'_> {
+    /// Returns notes. A bench that a test has broken just has no list.
+    pub async fn compare_packages(&self, lease: &Lease) -> Vec<String> {
+        let compare = |slot| async move {
+            let compared = tokio::time::timeout(PATIENCE, self.compare(lease, slot)).await.context("no answer");
+            compared
+                .flatten()
+                .inspect_err(|error| warn!(run = %self.run.id, "cannot list a bench's packages: {error:#}"))
+        };
+        let slots = (0..lease.slots.len()).filter(|_| self.cause.is_some());
+        futures_util::future::join_all(slots.map(compare)).await.into_iter().flatten().flatten().collect()
+    }
+
+    async fn compare(&self, lease: &Lease, slot: usize) -> Result<Option<String>> {
+        let (runs, order) = (self.driver.runs, &self.driver.order);
+        let now = recipe::installed(&runs.pool.reach(lease.leased(slot)?).await?).await?;
+        std::fs::write(runs.folders.packages(self.run.id, slot), &now)?;
+        let Some(former) = self.cause.as_ref().and_then(|cause| cause.rerun_of) else { return Ok(None) };
+        let bench = order.bench_name(slot).map(|name| format!(" on {name}")).unwrap_or_default();
+        Ok(match std::fs::read_to_string(runs.folders.packages(former, slot)) {
+            Ok(before) => {
+                differences(&before, &now).map(|all| format!("packages{bench} differ from run {former}'s: {all}"))
+            }
+            Err(_) => Some(format!("packages{bench} were not compared: run {former} has no list of them")),
+        })
+    }
+}
+
+/// Of two lists with a package a line.
+fn differences(before: &str, after: &str) -> Option<String> {
+    let (before, after): (BTreeSet<_>, BTreeSet<_>) = (before.lines().collect(), after.lines().collect());
+    let sign = |line| if after.contains(line) { '+' } else { '-' };
+    let all: Vec<_> = before.symmetric_difference(&after).map(|line| format!("{}{line:.200}", sign(line))).collect();
+    let rest = all.len().checked_sub(SHOWN + 1).map(|more| format!(", and {} more", more + 1)).unwrap_or_default();
+    (!all.is_empty()).then(|| format!("{}{rest}", all[..all.len().min(SHOWN)].join(", ")))
+}
