@@ -11,6 +11,7 @@ mod drive;
 mod folder;
 mod junit;
 mod hooks;
+mod installed;
 mod log;
 mod notify;
 pub mod outbox;
