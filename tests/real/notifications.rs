@@ -83,13 +83,13 @@ fn await_empty_outbox(yard: &Yard) {
     until("an empty outbox", || yard.get("outbox"), is_empty);
 }
 
-/// A role whose stand-in for rpm lists one package.
+/// A role whose stand-in for apk lists one package.
 fn role_with_libssl(version: &str) -> String {
     tiny(&format!("recipes: [listed]\nattributes: {{ libssl: '{version}' }}\npool: {{ warm: 2 }}"))
 }
 
 const LISTED: &str = "steps:
-  - file: /bin/rpm
+  - file: /bin/apk
     content: \"#!/bin/sh\\necho libssl={{ libssl }}\\n\"
     mode: '0755'
 ";
