@@ -86,10 +86,7 @@ impl Mirror {
             };
             repository.reference(&format!("refs/kept/{commit}"), commit, true, "asked for")?;
             let head = self.update(repository)?;
-            Ok(Resolved {
-                commit: commit.to_string(),
-                merged: head == commit || repository.graph_descendant_of(head, commit)?,
-            })
+            Ok(Resolved { commit: commit.to_string(), merged: was_at(repository, head, commit)? })
         };
         self.bare
             .signed_in(resolve)
@@ -148,7 +145,7 @@ impl Mirror {
             let (_git, repository) = (libgit::enter(), self.bare.repository()?);
             let (id, head) =
                 (repository.find_commit_by_prefix(commit)?.id(), repository.find_commit_by_prefix(&main.commit)?.id());
-            id == head || repository.graph_descendant_of(head, id)?
+            was_at(&repository, head, id)?
         };
         if merged { self.catalog(commit) } else { self.unmerged_catalog(commit, main) }
     }
@@ -167,6 +164,14 @@ impl Mirror {
         });
         catalog.with_context(|| format!("can't read the lab at commit `{commit}`"))
     }
+}
+
+/// Along first parents only: nobody has vouched for each commit on the way to a merge.
+fn was_at(repository: &Repository, head: Oid, commit: Oid) -> Result<bool> {
+    let mut history = repository.revwalk()?;
+    history.simplify_first_parent()?;
+    history.push(head)?;
+    Ok(history.flatten().any(|id| id == commit))
 }
 
 fn missing_branch(branch: &str, refs: &[Ref], otherwise: &str) -> String {

@@ -12,6 +12,8 @@ use crate::store::{Lease, LeaseState, NewLease, Phase, Priority, Terms, Token};
 use crate::units::Span;
 
 const MAX_SLOTS: usize = 64;
+/// Room is kept for whoever waits, so the wait must end.
+const MAX_WAIT: Duration = Duration::from_secs(24 * 3600);
 
 pub struct LeaseRequest {
     pub roles: Vec<String>,
@@ -107,6 +109,7 @@ impl Pool {
     pub async fn draft_lease(&self, caller: &Token, request: LeaseRequest) -> Result<NewLease> {
         let LeaseRequest { roles, name, image, reference, with_secrets, priority, ttl, wait, require_current } =
             request;
+        ensure!(wait <= MAX_WAIT, Refusal::Invalid(format!("a request may wait for at most {}", Span(MAX_WAIT))));
         let priority = priority.unwrap_or(caller.priority);
         ensure!(
             caller.admin || priority <= caller.priority,

@@ -22,6 +22,8 @@ use crate::recipe::{self, Applier};
 use crate::store::{BenchState, Snapshot, SnapshotState};
 use crate::units::Span;
 
+const ROLLOUT_PATIENCE: Duration = Duration::from_secs(120);
+
 /// The work is no longer wanted, which is nobody's failure.
 #[derive(Debug, thiserror::Error)]
 #[error("given up")]
@@ -31,6 +33,12 @@ impl Work {
     /// Calls that make things are never put under this: one that finished late would leak.
     pub(super) async fn unless_cancelled<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         self.cancel.run_until_cancelled(work).await.ok_or(Cancelled)?
+    }
+
+    fn may_wait_for_room(&self) -> Result<()> {
+        let overdue = self.rolls_out && self.progress.is_cramped() && self.began + ROLLOUT_PATIENCE < Moment::now();
+        ensure!(!overdue, "{}", self.progress.now());
+        Ok(())
     }
 }
 
@@ -194,6 +202,7 @@ impl Pool {
         ensure!(!work.cancel.is_cancelled(), Cancelled);
         while let Err(error) = in_time("create the machine", site.provider.create(machine)).await {
             work.progress.cramped(error.downcast::<NoRoom>()?);
+            work.may_wait_for_room()?;
             work.unless_cancelled(tokio::time::sleep(Duration::from_secs(1)).map(Ok)).await?;
         }
         work.unless_cancelled(self.await_arrival(site, machine, role, work)).await?;
@@ -214,6 +223,7 @@ impl Pool {
             if let Ok(arrived) = tokio::time::timeout(tick, &mut arrival).await {
                 return arrived;
             }
+            work.may_wait_for_room()?;
             waited += if work.progress.is_cramped() { Duration::ZERO } else { tick };
             ensure!(
                 waited < role.boot_timeout,

@@ -29,6 +29,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::ids::{BenchId, LeaseId, SnapshotId};
+use crate::moment::Moment;
 use crate::progress::Progress;
 use crate::provider::{self, Images};
 use crate::settings::Settings;
@@ -84,10 +85,14 @@ pub struct Pool {
     tasks: TaskTracker,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 struct Work {
     cancel: CancellationToken,
     progress: Progress,
+    began: Moment,
+    destroys: bool,
+    /// It tries a version while another serves, so it fails rather than wait long for room.
+    rolls_out: bool,
 }
 
 /// Doubles with each failure in a row, up to five minutes.

@@ -53,8 +53,9 @@ impl Pool {
         snapshot: &Snapshot,
         work: &Work,
     ) -> Result<()> {
-        let (site, role) = (self.site(&snapshot.provider)?, self.lab.role_of(snapshot).await?);
+        let site = self.site(&snapshot.provider)?;
         let step = async {
+            let role = self.lab.role_of(snapshot).await?;
             match phase {
                 Phase::Joining | Phase::Rejoining => {
                     work.progress.doing("connecting it to the lease's other benches");

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use super::links::LEASED_PATIENCE;
+use super::roles::Wanted;
 use super::site::in_time;
 use super::{Pool, Refusal};
 use crate::ids::BenchId;
@@ -125,9 +126,26 @@ impl Pool {
         }
     }
 
-    async fn reset(&self, lease: &Lease, slot: &Slot, bench: BenchId) -> Result<bool> {
-        // Nothing is destroyed for a bench that could never come.
+    /// Nothing is destroyed for a bench that could not come.
+    async fn check_replaceable(&self, lease: &Lease, slot: &Slot) -> Result<()> {
+        let refuse = |why: String| {
+            Refusal::Conflict(format!("bench {} stays as it is, because no clean one could come: {why}", slot.name))
+        };
         self.require_role(&slot.role).await?;
+        let roles = self.lab.roles();
+        let Wanted { valid, problems } = roles.get(&slot.role).ok_or_else(|| roles.unknown(&slot.role))?;
+        let valid = valid.filter(|_| !lease.require_current || problems.is_none());
+        let (role, _) = valid.ok_or_else(|| refuse(problems.unwrap_or_default()))?;
+        let (mut sites, draining) = (self.sites_for(&role).map_err(refuse)?, self.store.draining().await?);
+        sites.retain(|site, _| {
+            !draining.contains(site) && (lease.slots.len() == 1 || slot.provider.as_ref() == Some(site))
+        });
+        ensure!(!sites.is_empty(), refuse("its provider is draining, or the role runs there no more".into()));
+        Ok(())
+    }
+
+    async fn reset(&self, lease: &Lease, slot: &Slot, bench: BenchId) -> Result<bool> {
+        self.check_replaceable(lease, slot).await?;
         ensure!(
             self.store.reset(lease.id, bench).await?,
             Refusal::Conflict(format!(

@@ -18,10 +18,12 @@ use crate::ids::{BenchId, LeaseId, SnapshotId};
 use crate::moment::Moment;
 use crate::progress::Progress;
 
-use crate::store::{BenchState, Lease, LeaseState, Phase, Snapshot, SnapshotState};
+use crate::store::{Bench, BenchState, Lease, LeaseState, Phase, Snapshot, SnapshotState};
 
 /// Changes wake the loop. This catches what nothing announces, such as a snapshot's age.
 const SAFETY_NET: Duration = Duration::from_secs(5);
+
+const STUCK_AFTER: Duration = Duration::from_secs(60);
 
 /// What one pass has read.
 struct Pass {
@@ -68,6 +70,9 @@ impl Pool {
         let (roles, wants) = self.wants(&snapshots, &benches, &leases, now).await;
         let (offers, quotas) = (self.offers().await?, self.store.quotas().await?);
         let cramped = busy.iter().filter(|(_, work)| work.progress.is_cramped()).map(|(bench, _)| *bench).collect();
+        let overdue =
+            |bench: &&Bench| busy.get(&bench.id).is_some_and(|work| work.destroys && work.began + STUCK_AFTER < now);
+        let stuck = benches.iter().filter(overdue).map(|bench| bench.id).collect();
         let plan = plan(&World {
             now,
             roles: &wants,
@@ -75,6 +80,7 @@ impl Pool {
             snapshots: &snapshots,
             benches: &benches,
             cramped: &cramped,
+            stuck: &stuck,
             leases: &leases,
             quotas: &quotas,
             fronts: &self.fronts.lock(),
@@ -100,7 +106,7 @@ impl Pool {
             match (bench.state, busy.get(&bench.id)) {
                 (BenchState::Destroying, Some(work)) => work.cancel.cancel(),
                 (BenchState::Destroying | BenchState::Unchecked, None) if reachable => {
-                    self.begin(bench.id, bench.state, bench.phase, snapshot.clone())
+                    self.begin(bench.id, bench.state, bench.phase, snapshot.clone(), &pass)
                 }
                 // Its task ended without recording an outcome.
                 (BenchState::Building | BenchState::Starting, None) => {
@@ -115,7 +121,7 @@ impl Pool {
                 (BenchState::Leased, None) if reachable => match bench.phase {
                     Phase::Running => self.relink(Leased { bench: bench.id, snapshot: snapshot.id }),
                     Phase::Stopped | Phase::Waiting => {}
-                    phase => self.begin(bench.id, bench.state, phase, snapshot.clone()),
+                    phase => self.begin(bench.id, bench.state, phase, snapshot.clone(), &pass),
                 },
                 _ => {}
             }
@@ -165,12 +171,12 @@ impl Pool {
                 };
                 let builder = BenchId::random();
                 self.store.begin_snapshot(&snapshot, builder).await?;
-                self.begin(builder, BenchState::Building, Phase::Running, snapshot);
+                self.begin(builder, BenchState::Building, Phase::Running, snapshot, pass);
             }
             Action::Create(id) => {
                 let bench = BenchId::random();
                 self.store.begin_bench(bench, id).await?;
-                self.begin(bench, BenchState::Starting, Phase::Running, pass.snapshots[&id].clone());
+                self.begin(bench, BenchState::Starting, Phase::Running, pass.snapshots[&id].clone(), pass);
             }
             Action::Discard(bench, state) => _ = self.store.move_bench(bench, state, BenchState::Destroying).await?,
             Action::PowerOn(bench) => _ = self.shift(bench, Phase::Waiting, Phase::Booting, None).await?,
@@ -196,14 +202,21 @@ impl Pool {
     }
 
     /// Starts the task that takes a bench out of this state.
-    fn begin(self: &Arc<Self>, bench: BenchId, state: BenchState, phase: Phase, snapshot: Snapshot) {
+    fn begin(self: &Arc<Self>, bench: BenchId, state: BenchState, phase: Phase, snapshot: Snapshot, pass: &Pass) {
         let logged = matches!(snapshot.state, SnapshotState::Building | SnapshotState::Trial);
         let log = logged.then(|| {
             Progress::logged_to(&self.build_log(snapshot.id))
                 .inspect_err(|error| error!(%error, "cannot open a build log"))
                 .ok()
         });
-        let work = Work { progress: log.flatten().unwrap_or_default(), ..Work::default() };
+        let replaces = |old: &Snapshot| old.state == SnapshotState::Serving && old.role == snapshot.role;
+        let work = Work {
+            cancel: Default::default(),
+            progress: log.flatten().unwrap_or_default(),
+            began: Moment::now(),
+            destroys: state == BenchState::Destroying,
+            rolls_out: logged && pass.snapshots.values().any(replaces),
+        };
         self.work.lock().insert(bench, work.clone());
         let pool = self.clone();
         self.spawn(async move {

@@ -6,7 +6,8 @@ use anyhow::{Result, ensure};
 use tokio::task::spawn_blocking;
 
 use super::{Pool, Refusal};
-use crate::lab::{Catalog, Variant};
+use crate::lab::Variant;
+use crate::moment::Moment;
 use crate::store::Token;
 
 impl Pool {
@@ -24,14 +25,13 @@ impl Pool {
         Ok((resolved.commit, !resolved.merged && !with_secrets))
     }
 
-    /// Reads the commit that a role's name holds. It stays known for as long as the result is held.
-    pub(super) async fn read_commit_of(&self, role: &str) -> Result<Option<Arc<Catalog>>> {
-        let Some(commit) = Variant::of(role).commit else { return Ok(None) };
+    /// Reads the commit that a role's name holds, unless that has been done.
+    pub(super) async fn read_commit_of(&self, role: &str) -> Result<()> {
         let others = self.lab.roles().others.clone();
-        if let Some(known) = others.lock().get(commit) {
-            return Ok(Some(known.clone()));
+        if let Some(commit) = Variant::of(role).commit.filter(|&commit| !others.lock().contains_key(commit)) {
+            let catalog = Arc::new(self.lab.other_commit(commit).await?);
+            others.lock().insert(commit.into(), (catalog, Moment::now()));
         }
-        let catalog = Arc::new(self.lab.other_commit(commit).await?);
-        Ok(Some(others.lock().entry(commit.into()).or_insert(catalog).clone()))
+        Ok(())
     }
 }

@@ -11,6 +11,7 @@ use tracing::{info, warn};
 
 use super::{Pool, Refusal};
 use crate::lab::{Catalog, Explanation, Mirror, Problem, Role, Variant};
+use crate::moment::Moment;
 use crate::settings::Settings;
 use crate::store::{Snapshot, Store, Terms};
 use crate::yaml::did_you_mean;
@@ -45,8 +46,8 @@ impl Wanted {
 pub struct Roles {
     pub catalog: Catalog,
     pub named: BTreeMap<String, Wanted>,
-    /// The other commits that leases have asked for, by their short ids.
-    pub others: Arc<Mutex<HashMap<String, Arc<Catalog>>>>,
+    /// The other commits that leases have asked for, by their short ids, and when each was read.
+    pub others: Arc<Mutex<HashMap<String, (Arc<Catalog>, Moment)>>>,
 }
 
 impl Roles {
@@ -56,7 +57,7 @@ impl Roles {
             Variant { commit: None, .. } => Wanted::at(&self.catalog, name),
             // Its commit is the head's, for the images; the name has the other.
             Variant { commit: Some(commit), .. } => {
-                let other = self.others.lock().get(commit)?.clone();
+                let other = self.others.lock().get(commit)?.0.clone();
                 Wanted::of(&self.catalog, name, self.catalog.role_from(&other, name)?)
             }
         }
@@ -69,7 +70,7 @@ impl Roles {
 
     pub fn unknown(&self, name: &str) -> Refusal {
         let Variant { role, image, commit, .. } = Variant::of(name);
-        let other = commit.and_then(|commit| self.others.lock().get(commit).cloned());
+        let other = commit.and_then(|commit| Some(self.others.lock().get(commit)?.0.clone()));
         let roles: Vec<_> = other.as_deref().unwrap_or(&self.catalog).role_names().collect();
         let (kind, name, known) = match image.filter(|_| roles.contains(&role)) {
             Some(image) => ("image", image, self.catalog.image_names().collect()),
@@ -208,7 +209,7 @@ impl Pool {
 
     /// Looks in the lab again before calling a role unknown: it may just have been pushed.
     pub(super) async fn require_role(&self, name: &str) -> Result<()> {
-        let _known = self.read_commit_of(name).await?;
+        self.read_commit_of(name).await?;
         if self.lab.roles().get(name).is_none() {
             _ = tokio::time::timeout(std::time::Duration::from_secs(5), self.fetch_lab()).await;
         }

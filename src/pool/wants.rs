@@ -75,12 +75,12 @@ impl Pool {
             wants.insert(name.to_owned(), Want { build, problems: wanted.problems });
         }
         demand.retain(|role| wants.contains_key(role));
-        // One that a request holds is about to be named by a lease.
+        // One that has just been read is about to be named by a lease, and reading may wait for a git host.
         let commits: BTreeSet<_> = uses.keys().filter_map(|role| Variant::of(role).commit).collect();
         roles
             .others
             .lock()
-            .retain(|commit, catalog| commits.contains(commit.as_str()) || Arc::strong_count(catalog) > 1);
+            .retain(|commit, (_, read)| commits.contains(commit.as_str()) || now < *read + Duration::from_secs(60));
         (roles, wants)
     }
 

@@ -127,11 +127,17 @@ pub(super) async fn open(tx: &mut Transaction, new: &NewLease, terms: TermsOf<'_
         return Err(NameTaken(new.name.clone().unwrap_or_default()).into());
     }
 
-    for (position, (name, role)) in (0i64..).zip(&new.slots) {
-        let namesake = "SELECT 1 FROM slots t JOIN leases l ON l.id = t.lease WHERE t.name = $1 AND l.state IN ('waiting', 'active')";
-        if new.name.is_some() && query(namesake).bind(name).fetch_optional(&mut **tx).await?.is_some() {
+    // Leases and benches are found by the same names.
+    let names: Vec<_> =
+        new.name.iter().chain(new.slots.iter().map(|(name, _)| name)).filter(|_| new.name.is_some()).collect();
+    for name in names {
+        let namesake = "SELECT 1 FROM leases WHERE state IN ('waiting', 'active') AND id <> $2
+            AND (name = $1 OR id IN (SELECT lease FROM slots WHERE name = $1))";
+        if query(namesake).bind(name).bind(new.id).fetch_optional(&mut **tx).await?.is_some() {
             return Err(NameTaken(name.clone()).into());
         }
+    }
+    for (position, (name, role)) in (0i64..).zip(&new.slots) {
         let insert = query("INSERT INTO slots (lease, position, name, role) VALUES ($1, $2, $3, $4)");
         insert.bind(new.id).bind(position).bind(name).bind(role).execute(&mut **tx).await?;
     }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::recipes::outcomes;
-use crate::support::{fixture, until};
+use crate::support::fixture;
 use crate::yard::{Flavour, Yard};
 
 const WEB: &str = include_str!("../../roles/web.yaml");
@@ -38,18 +38,19 @@ fn the_starter_lab_does_the_main_job(flavour: Flavour) {
     }
     if flavour.is_vm() {
         assert_eq!(yard.sh("b", "df -BG --output=size / | tail -1").text(), "10G");
-        // A clone is an ordinary VM: it boots from its own disk, as itself.
-        let (before, boot) = (
-            yard.sh("b", "hostname; cat /etc/machine-id").text(),
-            yard.sh("b", "cat /proc/sys/kernel/random/boot_id").text(),
-        );
-        yard.sh("b", "systemctl reboot");
-        until(
-            "the reboot",
-            || yard.sh("b", "cat /proc/sys/kernel/random/boot_id"),
-            |ran| ran.status == 0 && ran.out.trim() != boot,
-        );
-        assert_eq!(yard.sh("b", "hostname; cat /etc/machine-id").text(), before);
+        // A client and a server on two VMs, also after the server has booted from its own disk.
+        yard.by("lease web web --name pair").exits(0);
+        let look = || {
+            [("pair-web", "hostname; cat /etc/machine-id"), ("pair-web-2", "curl -fsS web")]
+                .map(|(bench, script)| yard.sh(bench, script).text())
+        };
+        let (before, boot) = (look(), yard.sh("pair-web", "cat /proc/sys/kernel/random/boot_id").text());
+        assert!(before[1].contains("Welcome to the shop"), "{before:?}");
+        yard.by("reboot pair-web").exits(0);
+        assert_ne!(yard.sh("pair-web", "cat /proc/sys/kernel/random/boot_id").text(), boot);
+        assert_eq!(look(), before);
+        assert!(yard.by("console pair-web").text().contains("reboot: Power down"));
+        yard.by("release pair").exits(0);
     } else {
         yard.push(&[("roles/web.yaml", &WEB.replace("Welcome to the shop", "Sale"))]);
         assert_eq!(yard.by("run web --require-current -- curl -s localhost").text(), r#"{"greeting": "Sale"}"#);
@@ -112,7 +113,8 @@ fn a_stock_cloud_image_works_unchanged() {
     );
     // What the running sshd really presents is each clone's own key.
     let presented = ["twin-r", "twin-r-2"].map(|bench| {
-        let key = yard.sh(bench, "ssh-keyscan -T 60 -t ed25519 127.0.0.1 2>/dev/null | cut -d' ' -f2-").text();
+        let key =
+            yard.sh("twin-r", &format!("ssh-keyscan -T 60 -t ed25519 {bench} 2>/dev/null | cut -d' ' -f2-")).text();
         assert_eq!(key, yard.sh(bench, "cat /etc/ssh/ssh_host_ed25519_key.pub").text());
         key
     });

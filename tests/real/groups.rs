@@ -23,6 +23,7 @@ fn the_benches_of_a_lease_reach_each_other_and_no_others(flavour: Flavour) {
     let mut yard = Yard::with(flavour, json!({ "here": { "capacity": { "cpus": 4 } } }), &lab);
     yard.by("lease db client --name a").exits(0);
     yard.by("lease client client --name b").exits(0);
+    yard.by("lease db client --name a-db").exits(1).says("`a-db` is taken");
     let fetch =
         |yard: &Yard, from: &str, place: &str| yard.sh(from, &format!("timeout 20 wget -q -O - {place}")).text();
     let own = yard.sh("a-db", "hostname").text();
@@ -52,7 +53,7 @@ fn the_benches_of_a_lease_reach_each_other_and_no_others(flavour: Flavour) {
         yard.sh("b-client-2", &format!("! timeout 3 wget -q -O - {address}:5432")).exits(0);
     }
 
-    // All or none: one free place is not enough, and is not taken.
+    // A run waits until there is room for all its benches.
     let run = yard.background("run db client -- wget -q -O - db:5432");
     until("it waiting", || run.said(), |said| said.contains("provider here is full"));
     yard.by("release b").exits(0);
@@ -63,6 +64,9 @@ fn the_benches_of_a_lease_reach_each_other_and_no_others(flavour: Flavour) {
     yard.kill();
     yard.serve();
     assert_eq!(fetch(&yard, "a-client", "db:5432"), own);
+    yard.by("drain here").exits(0);
+    yard.by("reset a-db").exits(1).says("stays as it is");
+    yard.by("drain here --undo").exits(0);
     yard.by("reset a-db").exits(0);
     let fresh = yard.sh("a-db", "hostname").text();
     assert!(fresh != own && fetch(&yard, "a-client", "db:5432") == fresh);

@@ -45,6 +45,9 @@ fn a_ref_gives_another_version_and_leaves_the_pool_alone() {
     let author = yard.by("token create author").text();
     let by_author = |line: &str| yard.background_with(&author, line).finish();
     by_author("lease r --ref leak").exits(1).says("withheld from unmerged changes");
+    // Merging its branch doesn't vouch for a commit that was taken back.
+    yard.git("merge -q --no-ff --strategy ours leak -m merge");
+    by_author("lease r --ref leak").exits(1).says("withheld from unmerged changes");
     by_author("lease r --ref leak --with-secrets").exits(1).says("only an admin");
     by_author(&format!("lease r~{:.12}", yard.git("rev-parse leak"))).exits(1).says("is not a name in the lab");
     assert_eq!(yard.by("run r --ref leak --with-secrets -- cat /word").text(), "15");

@@ -1,5 +1,6 @@
 //! A provider's capacity, as a plan spends it.
 
+use super::room::Claim;
 use crate::provider::Resources;
 use crate::store::{Bench, BenchState};
 use crate::units::ByteSize;
@@ -15,10 +16,10 @@ pub struct Ledger {
     building: Resources,
     /// Somebody earlier found no room, so nobody later may take what becomes free.
     pub held: bool,
-    /// Whatever the figures say, a bench there finds no room.
-    pub cramped: bool,
-    /// And somebody waits for that bench.
-    pub needs_relief: bool,
+    /// The sizes of the benches there that find no room, whatever the figures say.
+    pub cramped: Vec<Resources>,
+    /// What may give way for them.
+    pub relief: Option<Claim>,
 }
 
 impl Ledger {
@@ -33,6 +34,11 @@ impl Ledger {
 
     pub fn count_idle(&mut self, bench: &Bench, size: Resources, times: i64) {
         self.idle = self.idle.plus(size, if bench.state == BenchState::Warm { times } else { 0 });
+    }
+
+    /// Whether a bench of this size would find no room either, or take that of one that is wanted more.
+    pub fn cramps(&self, size: Resources) -> bool {
+        self.relief.is_some() || self.cramped.iter().any(|&cramped| size.holds(cramped))
     }
 
     pub fn is_emptying(&self) -> bool {

@@ -37,6 +37,8 @@ pub struct World<'a> {
     pub benches: &'a [Bench],
     /// The starting benches for which their provider turns out to have no room.
     pub cramped: &'a HashSet<BenchId>,
+    /// The benches that have resisted destruction for so long that nobody should count on their room.
+    pub stuck: &'a HashSet<BenchId>,
     /// Waiting and active ones, oldest first.
     pub leases: &'a [Lease],
     pub quotas: &'a Quotas,
@@ -214,15 +216,24 @@ impl<'a> Planner<'a> {
             && snapshot.state != SnapshotState::Failed
             && stock.snapshots.iter().any(|kept| kept.id == snapshot.id);
         stock.count += u32::from(bench.state != BenchState::Building && snapshot.state != SnapshotState::Trial);
-        let mut leaving = bench.state == BenchState::Destroying;
+        let mut leaving = bench.state == BenchState::Destroying && !self.world.stuck.contains(&bench.id);
+        let cramped = self.world.cramped.contains(&bench.id);
+        // Nobody is made to wait for it while the old version could serve.
+        let stalled_rollout = cramped
+            && snapshot.state == SnapshotState::Trial
+            && stock
+                .snapshots
+                .iter()
+                .any(|old| old.state == SnapshotState::Serving && old.provider == snapshot.provider);
         match bench.state {
             BenchState::Leased => stock.leased += 1,
-            BenchState::Destroying => stock.leaving += 1,
+            BenchState::Destroying => stock.leaving += u32::from(leaving),
             _ if !wanted => {
                 leaving = true;
                 self.plan.actions.push(Action::Discard(bench.id, bench.state));
             }
             BenchState::Building => stock.builder = Some(bench.id),
+            _ if stalled_rollout => {}
             BenchState::Starting | BenchState::Warm | BenchState::Unchecked => stock.spare.push((bench, snapshot)),
         }
         if bench.state == BenchState::Starting {
@@ -237,7 +248,10 @@ impl<'a> Planner<'a> {
             if matches!(snapshot.state, SnapshotState::Building | SnapshotState::Trial) {
                 ledger.count_build(size_of(snapshot));
             }
-            ledger.cramped |= self.world.cramped.contains(&bench.id);
+            ledger.cramped.extend(cramped.then(|| size_of(snapshot)));
+            if stalled_rollout && snapshot.failures == 0 {
+                ledger.relief = Some(room::Claim::Retry);
+            }
             ledger.count_idle(bench, size_of(snapshot), 1);
         }
     }

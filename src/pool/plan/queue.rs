@@ -2,6 +2,7 @@
 //! looked at, so a lease of several benches neither starves nor deadlocks with another.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use super::room::{Claim, Room};
 use super::supply::{Need, Supply};
@@ -9,6 +10,9 @@ use super::{Action, Planner, Waiting, size_of};
 use crate::ids::BenchId;
 use crate::provider::Resources;
 use crate::store::{BenchState, Holder, Lease, LeaseState, Phase, Slot};
+
+/// How long a provider's free room is kept for a reset or a power-on, whose wait has no end.
+const LONGEST_HOLD: Duration = Duration::from_secs(1800);
 
 enum Promise<'a> {
     /// Every slot has a warm bench on this provider.
@@ -24,10 +28,8 @@ fn open_slots(lease: &Lease) -> impl Iterator<Item = &Slot> {
     lease.slots.iter().filter(|slot| slot.bench.is_none())
 }
 
-fn charge(usage: &mut Usage, lease: &Lease) {
-    for holder in Holder::both(&lease.owner, &lease.token) {
-        *usage.entry(holder).or_default() += lease.slots.len() as u32;
-    }
+fn charge(usage: &mut Usage, lease: &Lease, holders: impl IntoIterator<Item = Holder>) {
+    holders.into_iter().for_each(|holder| *usage.entry(holder).or_default() += lease.slots.len() as u32);
 }
 
 impl<'a> Planner<'a> {
@@ -35,21 +37,28 @@ impl<'a> Planner<'a> {
         let mut usage = Usage::new();
         for lease in self.world.leases.iter().filter(|lease| lease.state == LeaseState::Active) {
             if !self.world.quotas.0.is_empty() {
-                charge(&mut usage, lease);
+                charge(&mut usage, lease, Holder::both(&lease.owner, &lease.token));
             }
             self.resume(lease);
         }
         let (turns, fronts) = self.turns(|lease| self.over_quota(lease, &usage).is_some() || self.is_stalled(lease));
-        self.plan.fronts = fronts;
+        self.plan.fronts.extend(fronts);
         for lease in turns {
             let promise = match (self.impossible(lease), self.over_quota(lease, &usage)) {
                 (Some(why), _) => Err(why),
-                (None, Some(why)) => Ok(Promise::Delayed(why, None)),
-                (None, None) => self.promise(lease, Claim::Lease),
+                (None, Some((holder, quota))) => {
+                    let why = format!(
+                        "{} may have {quota} at a time, and has or waits for the others; release one",
+                        holder.in_words()
+                    );
+                    // So that smaller ones don't pass it for ever.
+                    charge(&mut usage, lease, [holder]);
+                    Ok(Promise::Delayed(why, None))
+                }
+                (None, None) => self
+                    .promise(lease, Claim::Lease)
+                    .inspect(|_| charge(&mut usage, lease, Holder::both(&lease.owner, &lease.token))),
             };
-            if promise.is_ok() {
-                charge(&mut usage, lease);
-            }
             match promise {
                 Err(why) => self.plan.actions.push(Action::Refuse(lease.id, why)),
                 Ok(Promise::Whole(site)) => self.plan.actions.push(Action::Grant(lease.id, site.into())),
@@ -71,17 +80,23 @@ impl<'a> Planner<'a> {
 
     /// An active lease's resets and power-ons. They have had their turn, and wait as long as it lasts.
     fn resume(&mut self, lease: &'a Lease) {
+        if lease.slots.iter().all(|slot| slot.bench.is_some() && slot.phase != Some(Phase::Waiting)) {
+            return;
+        }
+        let since = self.world.fronts.get(&lease.id).copied().unwrap_or(self.world.now);
+        self.plan.fronts.insert(lease.id, since);
+        let claim = if self.world.now < since + LONGEST_HOLD { Claim::Lease } else { Claim::Resume };
         for slot in lease.slots.iter().filter(|slot| slot.phase == Some(Phase::Waiting)) {
             let snapshot = self.world.snapshots.iter().find(|snapshot| Some(snapshot.id) == slot.snapshot);
             let Some((bench, snapshot)) = slot.bench.zip(snapshot) else { continue };
-            match self.make_room(&snapshot.provider, size_of(snapshot), Claim::Resume) {
+            match self.make_room(&snapshot.provider, size_of(snapshot), claim) {
                 Room::Now => self.plan.actions.push(Action::PowerOn(bench)),
                 Room::Soon => self.delay(lease, format!("idle benches are making room for {}", slot.name), None),
                 Room::None => self.delay(lease, self.shortage(&snapshot.provider, size_of(snapshot)), None),
             }
         }
         if open_slots(lease).next().is_some() {
-            match self.promise(lease, Claim::Resume).unwrap_or_else(|why| Promise::Delayed(why, None)) {
+            match self.promise(lease, claim).unwrap_or_else(|why| Promise::Delayed(why, None)) {
                 Promise::Whole(site) => self.plan.actions.push(Action::Grant(lease.id, site.into())),
                 Promise::Delayed(reason, bench) => self.delay(lease, reason, bench),
             }
@@ -103,10 +118,10 @@ impl<'a> Planner<'a> {
         holders.filter_map(|holder| self.world.quotas.of(&holder).map(|quota| (holder, quota)))
     }
 
-    fn over_quota(&self, lease: &Lease, usage: &Usage) -> Option<String> {
+    /// The token's before the user's, which the user's other tokens need.
+    fn over_quota(&self, lease: &Lease, usage: &Usage) -> Option<(Holder, u32)> {
         let used = |holder: &Holder| usage.get(holder).copied().unwrap_or_default() + lease.slots.len() as u32;
-        let (holder, quota) = self.quotas(lease).find(|(holder, quota)| used(holder) > *quota)?;
-        Some(format!("{} may have {quota} at a time, and has or waits for the others; release one", holder.in_words()))
+        self.quotas(lease).filter(|(holder, quota)| used(holder) > *quota).last()
     }
 
     /// Whether it could not use free capacity now.
@@ -160,11 +175,17 @@ impl<'a> Planner<'a> {
         if let Some(why) = at_max {
             return Ok(Promise::Delayed(why, None));
         }
-        // An earlier lease may need every idle bench there, so only one that is whole takes any.
-        let yields = self.ledgers.get(site).is_some_and(|ledger| ledger.needs_relief);
+        // An earlier lease may need every idle bench there, so none is kept for a later one.
+        if needs.len() > 1 && self.ledgers.get(site).is_some_and(|ledger| ledger.relief == Some(Claim::Resume)) {
+            let warm =
+                |need: Need| self.spare_for(need, site).filter(|(bench, _)| bench.state == BenchState::Warm).count();
+            if needs.iter().any(|&need| warm(need) < needs.iter().filter(|other| other.role == need.role).count()) {
+                return Ok(Promise::Delayed(format!("provider {site} has no room for an earlier request yet"), None));
+            }
+        }
 
         // What is there is set aside first, so that one slot doesn't evict another's bench.
-        let (mut delays, mut open, mut warm) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut delays, mut open) = (Vec::new(), Vec::new());
         let starting = |need: Need| format!("a bench of role {} is starting", need.role);
         for &need in &needs {
             let Some((bench, snapshot)) = self.spare_for(need, site).next() else {
@@ -173,12 +194,11 @@ impl<'a> Planner<'a> {
             };
             self.take(bench, snapshot);
             if self.world.cramped.contains(&bench.id) {
-                self.ledgers.entry(site).and_modify(|ledger| ledger.needs_relief = true);
+                self.ledgers.entry(site).and_modify(|ledger| ledger.relief = Some(Claim::Resume));
                 self.stock(need.role).cramped.push((site, bench.id));
             }
-            match bench.state {
-                BenchState::Warm => warm.push((bench, snapshot)),
-                _ => delays.push((starting(need), Some(bench.id))),
+            if bench.state != BenchState::Warm {
+                delays.push((starting(need), Some(bench.id)));
             }
         }
         for need in open {
@@ -191,10 +211,6 @@ impl<'a> Planner<'a> {
                 Supply::Fails(why) => return Err(why),
             });
         }
-        let Some((reason, bench)) = delays.pop() else { return Ok(Promise::Whole(site)) };
-        for (bench, snapshot) in warm.into_iter().filter(|_| yields) {
-            self.stock(&snapshot.role).spare.insert(0, (bench, snapshot));
-        }
-        Ok(Promise::Delayed(reason, bench))
+        Ok(delays.pop().map_or(Promise::Whole(site), |(reason, bench)| Promise::Delayed(reason, bench)))
     }
 }

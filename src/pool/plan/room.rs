@@ -13,10 +13,10 @@ pub enum Claim {
     Retry,
     /// Idle benches that nobody waits for.
     Rollout,
-    /// A reset or a power-on: any idle bench.
+    /// A reset or a power-on that has waited long: any idle bench.
     Resume,
     /// Any idle bench. If that won't do, the provider is held for it, so that a large bench isn't
-    /// starved; only a new lease may do that, because its wait has an end.
+    /// starved; only a wait that has an end may do that.
     Lease,
 }
 
@@ -80,8 +80,12 @@ impl<'a> Planner<'a> {
     /// one at a time, and so do the cramped ones that would compete for their room.
     pub(super) fn relieve_cramped(&mut self) {
         for site in self.world.sites.keys() {
-            let Some(ledger) = self.ledgers.get(site.as_str()).filter(|ledger| ledger.needs_relief) else { continue };
-            let idle = self.yielding(site, Claim::Resume).pop().filter(|_| !ledger.is_emptying());
+            let Some((ledger, claim)) =
+                self.ledgers.get(site.as_str()).and_then(|ledger| Some((ledger, ledger.relief?)))
+            else {
+                continue;
+            };
+            let idle = self.yielding(site, claim).pop().filter(|_| !ledger.is_emptying());
             let rivals = self.stocks.values().flat_map(|stock| &stock.spare).filter(|(bench, snapshot)| {
                 snapshot.provider == *site
                     && snapshot.state != SnapshotState::Trial

@@ -110,7 +110,7 @@ impl<'a> Planner<'a> {
     pub(super) fn refill(&mut self, role: &'a str, build: &'a Build) -> Supply {
         let need = Need { role, build, claim: Claim::Free, current: false };
         match self.place(&[need], None) {
-            Ok(site) if self.ledgers.get(site).is_some_and(|ledger| ledger.cramped) => {
+            Ok(site) if self.ledgers.get(site).is_some_and(|ledger| ledger.cramps(build.size)) => {
                 Supply::Waits(format!("provider {site} has no room for what it is starting already"))
             }
             Ok(site) => self.supply(need, site),

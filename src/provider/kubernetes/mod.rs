@@ -143,7 +143,11 @@ impl Provider for Kubernetes {
                 memory.as_ref().map_or(DEFAULT_CAPACITY.1, |(memory, _)| *memory as u64),
             ),
             limited_by: cpus.or(memory).map(|(_, quota)| format!("the namespace's quota `{quota}`")),
-            fingerprint: format!("kubernetes agent={}", benchyard_agent::protocol::VERSION),
+            fingerprint: format!(
+                "kubernetes agent={} pods={}",
+                benchyard_agent::protocol::VERSION,
+                self.context.shape()
+            ),
             findings: vec![
                 format!("Kubernetes at {url}, namespace {}", client.default_namespace()),
                 "there are no snapshots: each pod applies its recipes before it counts as warm".into(),
@@ -158,11 +162,11 @@ impl Provider for Kubernetes {
         Ok(found)
     }
 
-    /// The watch notices trouble first, so nothing is asked while it runs.
+    /// A watch is as quiet when the API server hangs as when nothing happens, so this asks.
     async fn probe(&self) -> Result<()> {
         match self.watch.troubled.load(Ordering::Relaxed) {
             true => self.sign_in().await.map(drop),
-            false => Ok(()),
+            false => self.client().await?.0.apiserver_version().await.map(drop).map_err(plainly),
         }
     }
 

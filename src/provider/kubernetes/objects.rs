@@ -50,6 +50,13 @@ impl Context {
         })
     }
 
+    /// Changes with each setting that decides where a pod runs and how it is fenced.
+    pub(super) fn shape(&self) -> String {
+        let set = &self.settings;
+        let fence = json!([set.allow, set.unfenced_network, set.private_networks]);
+        short_hash(json!([fence, set.runtime_class, set.node_selector, set.tolerations]).to_string())
+    }
+
     pub(super) fn overcommit(&self) -> u32 {
         self.settings.overcommit.map_or(1, Into::into)
     }

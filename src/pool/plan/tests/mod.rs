@@ -15,6 +15,7 @@ struct Yard {
     benches: Vec<Bench>,
     leases: Vec<Lease>,
     cramped: HashSet<BenchId>,
+    stuck: HashSet<BenchId>,
     quotas: Quotas,
     fronts: Fronts,
     /// The name of each granted lease, and its benches.
@@ -92,6 +93,7 @@ impl Yard {
             snapshots: &self.snapshots,
             benches: &self.benches,
             cramped: &self.cramped,
+            stuck: &self.stuck,
             leases: &self.leases,
             quotas: &self.quotas,
             fronts: &self.fronts,

@@ -101,3 +101,52 @@ fn idle_benches_give_way_one_at_a_time_where_the_provider_has_no_room() {
     yard.act();
     assert_eq!(yard.count("r", BenchState::Starting), 0, "nobody wants it any more");
 }
+
+#[test]
+fn a_new_version_that_finds_no_room_takes_nothing_down() {
+    let mut yard = Yard::new(16);
+    ["r", "other"].into_iter().for_each(|role| yard.role(role, "1", 1, 1, None));
+    yard.settle();
+    yard.role("r", "2", 8, 1, None);
+    yard.act();
+    while yard.benches.last().is_none_or(|bench| bench.state != BenchState::Starting) {
+        yard.finish(0);
+    }
+    yard.cramped.insert(yard.benches.last().unwrap().id);
+    yard.snapshots.last_mut().unwrap().failures = 1;
+    ["r", "r", "r", "other"].into_iter().for_each(|role| yard.ask(role));
+    yard.settle();
+    assert_eq!((yard.granted.len(), yard.count("other", BenchState::Warm)), (4, 1));
+}
+
+#[test]
+fn nobody_waits_for_a_bench_that_cannot_be_destroyed() {
+    let mut yard = Yard::new(2);
+    yard.role("idle", "1", 1, 1, None);
+    yard.role("r", "1", 1, 0, None);
+    yard.ask("r");
+    yard.settle();
+    let leased = yard.granted[0].1[0];
+    yard.release(0);
+    yard.ask("r");
+    assert_eq!(yard.plan().actions, []);
+    yard.stuck.insert(leased);
+    assert!(matches!(yard.plan().actions[..], [Action::Discard(_, BenchState::Warm)]));
+}
+
+#[test]
+fn a_large_stopped_bench_is_not_starved_by_small_ones() {
+    let mut yard = Yard::new(2);
+    yard.role("large", "1", 2, 0, None);
+    yard.role("small", "1", 1, 0, None);
+    yard.ask("large");
+    yard.settle();
+    let bench = yard.granted.remove(0).1[0];
+    yard.shift(bench, Phase::Stopped);
+    (0..9).for_each(|_| yard.ask("small"));
+    yard.settle();
+    yard.shift(bench, Phase::Waiting);
+    yard.serve(2);
+    yard.settle();
+    assert_eq!(yard.leases[0].slots[0].phase, Some(Phase::Running));
+}

@@ -67,3 +67,15 @@ fn a_quota_holds_back_only_its_holder() {
     assert_eq!(yard.refused, ["the lease asks for 3, but the quota of user c is 2; ask an admin"]);
     assert_eq!(yard.granted.last().unwrap().0, "c");
 }
+
+#[test]
+fn requests_beyond_a_tokens_quota_leave_its_user_the_rest() {
+    let mut yard = Yard::new(8);
+    yard.role("r", "1", 1, 0, None);
+    yard.quotas = Quotas([(Holder::User("qa".into()), 3), (Holder::Token("qa".into()), 1)].into());
+    (0..9).for_each(|_| _ = yard.ask_as("qa", "r"));
+    let lease = yard.ask_as("qa", "r r");
+    (lease.token, lease.priority) = ("laptop".into(), Priority::Low);
+    yard.settle();
+    assert_eq!(yard.count("r", BenchState::Leased), 3);
+}
