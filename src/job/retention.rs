@@ -1,0 +1,97 @@
+//! Removes old logs, files, packages and snapshots. A run's verdict and tests stay, and so does all
+//! that an unfinished run has or needs.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use tokio::task::spawn_blocking;
+use tracing::{debug, warn};
+
+use super::{Cause, Runs};
+use crate::ids::RunId;
+use crate::moment::Moment;
+use crate::pool::{Refusal, SnapshotSizes};
+use crate::settings::Unused;
+use crate::store::Blob;
+
+/// Covers a clock that is set back, and the time between fetching a package and queueing its run.
+const SLACK: Duration = Duration::from_secs(3600);
+
+impl Runs {
+    pub(super) async fn retain(self: Arc<Self>) {
+        let (mut measured_until, mut sizes) = (Moment::default(), SnapshotSizes::new());
+        loop {
+            tokio::time::sleep(self.pool.settings.check_every.0).await;
+            let outcomes = [
+                self.measure(&mut measured_until).await,
+                self.expire().await,
+                self.pool.expire_snapshots(&mut sizes).await,
+            ];
+            for error in outcomes.into_iter().filter_map(Result::err) {
+                warn!("cannot apply `retention`: {error:#}");
+            }
+        }
+    }
+
+    /// Only finished runs are measured, and only what is measured can expire.
+    async fn measure(self: &Arc<Self>, until: &mut Moment) -> Result<()> {
+        loop {
+            let since = Moment::from_micros(until.micros() - SLACK.as_micros() as i64);
+            let (now, finished) = (Moment::now(), self.pool.store.unmeasured_runs(since).await?);
+            if finished.is_empty() {
+                *until = now;
+                return Ok(());
+            }
+            let runs = self.clone();
+            let measure = move || {
+                let both = finished.into_iter().flat_map(|(run, at)| [(run, at, Blob::Log), (run, at, Blob::Files)]);
+                both.map(|(run, at, blob)| Ok((run, at, blob, runs.folders.size(run, blob)?))).collect::<Result<Vec<_>>>()
+            };
+            self.pool.store.add_blobs(&spawn_blocking(measure).await??).await?;
+        }
+    }
+
+    async fn expire(self: &Arc<Self>) -> Result<()> {
+        let (store, settings, now) = (&self.pool.store, &self.pool.settings, Moment::now());
+        let unfinished = store.unfinished_runs().await?;
+        let mut inherited = HashSet::new();
+        for cause in unfinished.iter().filter_map(|run| run.cause.as_deref()) {
+            inherited.extend(serde_json::from_str::<Cause>(cause)?.after.into_iter().flat_map(|upstream| upstream.runs));
+        }
+        for blob in [Blob::Log, Blob::Files] {
+            let (total, oldest) = store.blobs(blob).await?;
+            let unused = oldest
+                .into_iter()
+                .map(|(what, finished_at, size)| Unused { what, unused_for: now.since(finished_at), size: size as u64 })
+                // The client of a run that has just ended is still fetching.
+                .filter(|run| run.unused_for > settings.check_every.0)
+                .filter(|run| blob == Blob::Log || !inherited.contains(&run.what))
+                .collect();
+            let excess = match blob {
+                Blob::Log => settings.retention.logs.excess(unused, total),
+                Blob::Files => settings.retention.artifacts.excess(unused, total),
+            };
+            for run in excess {
+                debug!(%run, ?blob, "expired");
+                store.expire_blob(run, blob).await?;
+                let runs = self.clone();
+                spawn_blocking(move || runs.folders.remove(run, blob)).await??;
+                store.blob_removed(run, blob).await?;
+            }
+        }
+        let oldest = unfinished.iter().map(|run| now.since(run.created_at)).max();
+        let (runs, spared) = (self.clone(), oldest.unwrap_or_default() + SLACK);
+        spawn_blocking(move || runs.packages.sweep(spared)).await?
+    }
+
+    /// Refuses to show what has expired as if it were empty.
+    pub async fn still_has(&self, run: RunId, blob: Blob) -> Result<()> {
+        let Some(at) = self.pool.store.blob_expired_at(run, blob).await? else { return Ok(()) };
+        let (what, key) = if blob == Blob::Log { ("log", "logs") } else { ("files", "artifacts") };
+        bail!(Refusal::Gone(format!(
+            "the {what} of run {run} expired at {at} (`retention.{key}` in the server's settings); its verdict and tests are kept"
+        )))
+    }
+}
