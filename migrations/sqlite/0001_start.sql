@@ -107,22 +107,44 @@ CREATE INDEX slots_by_name ON slots (name);
 CREATE TABLE runs (
     id          TEXT PRIMARY KEY,
     job         TEXT,
-    lease       TEXT NOT NULL REFERENCES leases (id),
+    -- The job's matrix cell, in words.
+    cell        TEXT NOT NULL,
+    -- The first of the runs that one event started.
+    batch       TEXT NOT NULL,
+    cause       TEXT,
+    -- The observed subject that started it.
+    lane        TEXT,
+    -- It waits for approval.
+    held        BIGINT NOT NULL,
+    -- Why it is to be cancelled.
+    cancelled   TEXT,
+    -- Null while a job's run waits for its turn.
+    lease       TEXT REFERENCES leases (id),
     slot        BIGINT NOT NULL,
     -- What it started on; a reset gives the slot another.
     bench       TEXT,
     snapshot    TEXT REFERENCES snapshots (id),
     state       TEXT NOT NULL,
     request     TEXT NOT NULL,
-    -- The result files that were there before the command started.
-    stale_files TEXT,
+    -- How far its steps are.
+    progress    TEXT,
     summary     TEXT,
     created_at  BIGINT NOT NULL,
     started_at  BIGINT,
     finished_at BIGINT
 );
-CREATE INDEX runs_by_state ON runs (state);
+CREATE INDEX runs_by_state ON runs (state, job);
 CREATE INDEX runs_by_age ON runs (created_at);
+CREATE INDEX runs_by_job ON runs (job, created_at);
+CREATE INDEX runs_by_batch ON runs (batch);
+
+-- What each job last saw of a ref, a package or a schedule.
+CREATE TABLE observed (
+    job     TEXT NOT NULL,
+    subject TEXT NOT NULL,
+    value   TEXT NOT NULL,
+    PRIMARY KEY (job, subject)
+);
 
 -- The id is a hash of suite and name.
 CREATE TABLE test_names (
@@ -144,3 +166,27 @@ CREATE TABLE test_details (
     details  TEXT NOT NULL,
     PRIMARY KEY (run, position)
 );
+
+-- Messages to the outside, each written in the transaction of what it reports.
+CREATE TABLE outbox (
+    id          TEXT PRIMARY KEY,
+    position    BIGINT NOT NULL,
+    kind        TEXT NOT NULL,
+    destination TEXT NOT NULL,
+    -- A destination's messages on one topic leave in order.
+    topic       TEXT NOT NULL,
+    about       TEXT NOT NULL,
+    body        TEXT NOT NULL,
+    state       TEXT NOT NULL,
+    attempts    BIGINT NOT NULL DEFAULT 0,
+    retry_at    BIGINT NOT NULL,
+    -- Until then its destination gets no message at all.
+    hold_until  BIGINT NOT NULL DEFAULT 0,
+    error       TEXT,
+    created_at  BIGINT NOT NULL,
+    finished_at BIGINT
+);
+CREATE INDEX outbox_by_position ON outbox (position);
+CREATE INDEX outbox_by_turn ON outbox (state, destination, retry_at, position);
+CREATE INDEX outbox_by_topic ON outbox (state, destination, topic, position);
+CREATE INDEX outbox_by_hold ON outbox (destination, hold_until);

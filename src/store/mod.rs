@@ -5,7 +5,10 @@ mod benches;
 mod columns;
 mod hand_over;
 mod installation;
+mod job_runs;
 mod leases;
+mod observed;
+mod outbox;
 mod phases;
 mod runs;
 mod snapshots;
@@ -21,19 +24,21 @@ use sqlx::{Any, AnyPool, Executor};
 pub use benches::{Bench, BenchState};
 pub use hand_over::Terms;
 pub use leases::{Lease, LeaseState, NameTaken, NewLease, Slot};
+pub use outbox::{Attempt, Message, MessageKind, MessageState, NewMessage};
 pub use phases::Phase;
 pub use runs::{LeaseFate, Run, RunState};
 pub use snapshots::{Snapshot, SnapshotState};
 pub use test_results::StoredTest;
 pub use tokens::{Holder, Priority, Quotas, Token};
 
-type Transaction = sqlx::Transaction<'static, Any>;
+pub type Transaction = sqlx::Transaction<'static, Any>;
 
 #[derive(Clone)]
 pub struct Store {
     readers: AnyPool,
     /// One connection: SQLite has one writer, and a queue is faster than its busy-waiting.
     writer: AnyPool,
+    enqueued: std::sync::Arc<tokio::sync::Notify>,
 }
 
 impl Store {
@@ -56,7 +61,7 @@ impl Store {
         let open = async {
             let writer = connect(1).await?;
             sqlx::migrate!("migrations/sqlite").run(&writer).await?;
-            anyhow::Ok(Store { readers: connect(4).await?, writer })
+            anyhow::Ok(Store { readers: connect(4).await?, writer, enqueued: Default::default() })
         };
         open.await.with_context(|| format!("cannot open the database {}", file.display()))
     }
@@ -66,7 +71,8 @@ impl Store {
         self.writer.close().await;
     }
 
-    async fn begin(&self) -> Result<Transaction> {
+    /// Holds the one writer until it ends.
+    pub async fn begin(&self) -> Result<Transaction> {
         Ok(self.writer.begin().await?)
     }
 }
