@@ -3,6 +3,8 @@
 mod git;
 mod notify;
 mod provider;
+mod repositories;
+mod retention;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -15,6 +17,8 @@ use serde::Deserialize;
 use crate::lab::Remote;
 use crate::units::{ByteSize, Span};
 pub use provider::{Accelerator, CloneFrom, Provider, ProviderKind, PullPolicy};
+pub use repositories::RepositoryAccess;
+pub use retention::Unused;
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
@@ -27,6 +31,8 @@ pub struct Settings {
     pub git: git::Git,
     pub providers: BTreeMap<String, Provider>,
     pub images: Images,
+    pub repositories: repositories::Repositories,
+    pub retention: retention::Retention,
     pub secrets: BTreeMap<String, RoleSecret>,
     pub leases: Leases,
     pub runs: Runs,
@@ -44,6 +50,8 @@ impl Default for Settings {
             git: git::Git::default(),
             providers: [("here".into(), Provider::default())].into(),
             images: Images::default(),
+            repositories: Default::default(),
+            retention: Default::default(),
             secrets: BTreeMap::new(),
             leases: Leases::default(),
             runs: Runs::default(),
@@ -232,6 +240,7 @@ impl Settings {
         if self.lab.is_path() {
             self.lab.url = anchored(self.lab.url.as_ref()).display().to_string();
         }
+        self.repositories.anchor(folder);
         let (lab, images) = (&mut self.lab, &mut self.images);
         let paths = [&mut lab.ssh_key, &mut lab.known_hosts, &mut lab.ca, &mut images.cache, &mut images.ca]
             .into_iter()
@@ -253,6 +262,7 @@ impl Settings {
         ] {
             ensure!(span >= Duration::from_millis(100), "`{key}` must be at least 100ms");
         }
+        self.repositories.validate()?;
         for source in &self.images.debian_sources {
             let has_login = source
                 .split_whitespace()

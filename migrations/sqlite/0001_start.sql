@@ -51,6 +51,8 @@ CREATE TABLE snapshots (
     error       TEXT,
     failures    BIGINT NOT NULL,
     retry_at    BIGINT NOT NULL DEFAULT 0,
+    -- When its last bench went.
+    used_at     BIGINT NOT NULL DEFAULT 0,
     created_at  BIGINT NOT NULL
 );
 CREATE INDEX snapshots_by_state ON snapshots (state, role);
@@ -145,6 +147,18 @@ CREATE TABLE observed (
     value   TEXT NOT NULL,
     PRIMARY KEY (job, subject)
 );
+
+-- What a finished run's log or files take up; the size is 0 once they are removed.
+CREATE TABLE blobs (
+    run         TEXT NOT NULL REFERENCES runs (id),
+    kind        TEXT NOT NULL,
+    size        BIGINT NOT NULL,
+    finished_at BIGINT NOT NULL,
+    expired_at  BIGINT,
+    PRIMARY KEY (run, kind)
+);
+CREATE INDEX blobs_by_age ON blobs (kind, finished_at, size) WHERE size > 0;
+CREATE INDEX runs_by_end ON runs (finished_at);
 
 -- The id is a hash of suite and name.
 CREATE TABLE test_names (

@@ -21,7 +21,7 @@ mod upload;
 
 use anyhow::Result;
 use clap::error::{ContextKind, ErrorKind};
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::ids::RunId;
 use crate::job::ERRORED;
@@ -126,14 +126,27 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
+/// The commands that need libvirt or git.
+const NOT_IN_CLIENT: [&str; 6] = ["init", "check", "explain", "serve", "doctor", "purge"];
+
 /// Returns the exit status.
 pub fn main() -> u8 {
+    start(Arguments::command(), dispatch_all)
+}
+
+/// Nothing that this reaches calls libvirt or libgit2, so the linker leaves them out.
+pub fn client_main() -> u8 {
+    let hide = |usage: clap::Command, name| usage.mut_subcommand(name, |command| command.hide(true));
+    start(NOT_IN_CLIENT.into_iter().fold(Arguments::command(), hide), dispatch)
+}
+
+fn start(usage: clap::Command, dispatch: impl AsyncFnOnce(Arguments) -> Result<u8>) -> u8 {
     // These pass on a command's status, so their own failures need one that stands apart.
     let passes_status = std::env::args_os()
         .skip(1)
         .find(|word| word != "--json")
         .is_some_and(|word| ["run", "exec", "shell", "report"].iter().any(|name| word == *name));
-    let arguments = match Arguments::try_parse() {
+    let arguments = match usage.try_get_matches().and_then(|matches| Arguments::from_arg_matches(&matches)) {
         Ok(arguments) => arguments,
         Err(usage) if passes_status && usage.use_stderr() => {
             _ = usage.print();
@@ -164,21 +177,31 @@ pub fn main() -> u8 {
     })
 }
 
-async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
-    let client = Client::new;
+async fn dispatch_all(Arguments { json, command }: Arguments) -> Result<u8> {
     match command {
         Command::Check(check) => return check.execute(json),
         Command::Doctor(config) => return doctor::examine(&config.load()?).await,
+        Command::Init(init) => init.execute(),
+        Command::Explain(explain) => explain.execute(json).await,
+        Command::Serve(serve) => serve.execute(json).await,
+        Command::Purge(purge) => purge.execute().await,
+        command => return dispatch(Arguments { json, command }).await,
+    }?;
+    Ok(0)
+}
+
+async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
+    let client = Client::new;
+    match command {
         Command::Run(run) => return run.execute(&client()?, json).await,
         Command::Lease(lease) => return lease.execute(&client()?, json).await,
         Command::Exec(exec) => return exec.execute(&client()?).await,
         Command::Shell(shell) => return shell.execute(&client()?).await,
         Command::Report(report) => return report.execute(json),
         Command::SshProxy(proxy) => return proxy.execute().await,
-        Command::Init(init) => init.execute(),
-        Command::Explain(explain) => explain.execute(json).await,
-        Command::Serve(serve) => serve.execute(json).await,
-        Command::Purge(purge) => purge.execute().await,
+        Command::Init(_) | Command::Check(_) | Command::Explain(_) | Command::Serve(_) | Command::Doctor(_) | Command::Purge(_) => {
+            anyhow::bail!("this is the client-only build; {} need the whole `benchyard`", NOT_IN_CLIENT.join(", "))
+        }
         Command::Login(login) => login.execute().await,
         Command::Cp(copy) => copy.execute(&client()?).await,
         Command::Forward(forward) => forward.execute(&client()?).await,

@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use crate::ids::RunId;
 use crate::pool::Refusal;
 use crate::provider::remove_file;
-use crate::store::Run;
+use crate::store::{Blob, Run};
 use crate::units::ByteSize;
 
 pub struct RunFolders {
@@ -138,6 +138,24 @@ impl RunFolders {
             }
         }
         Ok(files)
+    }
+
+    pub(super) fn size(&self, id: RunId, blob: Blob) -> Result<u64> {
+        match blob {
+            Blob::Log => Ok(fs::metadata(self.log(id)).map_or(0, |log| log.len())),
+            Blob::Files => Ok(self.list(id)?.iter().map(|file| file.size).sum()),
+        }
+    }
+
+    pub(super) fn remove(&self, id: RunId, blob: Blob) -> Result<()> {
+        match blob {
+            Blob::Log => remove_file(&self.log(id))?,
+            Blob::Files if self.files(id).exists() => fs::remove_dir_all(self.files(id))?,
+            Blob::Files => {}
+        }
+        // Fails while the other is there.
+        _ = fs::remove_dir(self.runs.join(id.to_string()));
+        Ok(())
     }
 
     pub fn file(&self, id: RunId, path: &str) -> Result<PathBuf> {

@@ -16,7 +16,10 @@ impl Runs {
     }
 
     /// Fills in what the event left open. The first cell's answer holds for all, and for re-runs.
-    pub(super) async fn pin(&self, _job: &Job, cause: Cause) -> Result<Cause> {
+    pub(super) async fn pin(&self, job: &Job, mut cause: Cause) -> Result<Cause> {
+        if cause.package.is_none() {
+            cause.package = self.packages.newest(job).await?;
+        }
         Ok(cause)
     }
 
@@ -26,7 +29,7 @@ impl Runs {
     }
 
     /// The process of an `install` step. Its variables and masks are added to the step's. May be repeated.
-    pub(super) async fn install(&self, _guest: &Guest, _job: &Job, _cause: &Cause, _names: &[String]) -> Result<Spec> {
-        bail!("this server cannot install packages")
+    pub(super) async fn install(&self, guest: &Guest, job: &Job, cause: &Cause, names: &[String]) -> Result<Spec> {
+        self.packages.install(guest, job, cause, names).await
     }
 }

@@ -10,8 +10,10 @@ mod log;
 mod notify;
 pub mod outbox;
 mod outcomes;
+mod packages;
 mod queue;
 mod request;
+mod retention;
 mod schedule;
 mod verdict;
 mod watch;
@@ -45,6 +47,7 @@ const OVERHEAD: Duration = Duration::from_secs(2 * 3600);
 pub struct Runs {
     pool: Arc<Pool>,
     pub folders: RunFolders,
+    packages: packages::Packages,
     live: Mutex<HashMap<RunId, Arc<Live>>>,
     /// Fires when a job's waiting runs may have their turn.
     turns: Signals<String>,
@@ -78,8 +81,10 @@ impl Runs {
     pub async fn open(pool: Arc<Pool>) -> Result<Arc<Runs>> {
         let unfinished = pool.store.unfinished_runs().await?;
         let folders = RunFolders::open(&pool.settings.data, &unfinished)?;
-        let runs = Arc::new(Runs { pool, folders, live: Mutex::default(), turns: Signals::default(), watch_errors: Mutex::default() });
+        let packages = packages::Packages::open(pool.settings.clone())?;
+        let runs = Arc::new(Runs { pool, folders, packages, live: Mutex::default(), turns: Signals::default(), watch_errors: Mutex::default() });
         unfinished.into_iter().for_each(|run| runs.launch(run));
+        runs.pool.spawn(runs.clone().retain());
         runs.watch();
         runs.pool.spawn(runs.clone().deliver_for_ever());
         Ok(runs)

@@ -17,6 +17,7 @@ pub(super) type WatchErrors = BTreeMap<String, BTreeMap<String, String>>;
 impl Runs {
     /// Starts what watches for events. Each ends with the server.
     pub(super) fn watch(self: &Arc<Self>) {
+        self.pool.spawn(self.clone().follow_packages());
         self.pool.spawn(self.clone().follow_schedules());
     }
 

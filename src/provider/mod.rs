@@ -270,6 +270,11 @@ pub trait Provider: Send + Sync {
 
     async fn list(&self) -> Result<Inventory>;
 
+    /// The bytes that a snapshot's part takes up.
+    async fn size(&self, _part: &Part) -> Result<u64> {
+        Ok(0)
+    }
+
     async fn remove(&self, part: &Part) -> Result<()>;
 
     /// Removes the empty place where parts were kept.

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
+pub use package::package_process;
 use crate::guest::Guest;
 use crate::lab::{Action, Facts, Role, Scope, Step};
 use crate::progress::Progress;

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
+use benchyard_agent::protocol::Spec;
 
 use super::Outcome;
 use super::command::Shell;
@@ -17,6 +18,12 @@ pub async fn install(shell: &Shell<'_>, packages: Vec<String>, refreshed: &Atomi
     let outcome = shell.converge(include_str!("package.sh"), &arguments).await?;
     refreshed.fetch_or(outcome == Outcome::Changed, Ordering::Relaxed);
     Ok(outcome)
+}
+
+/// The same as one process, for a job that watches no repository.
+pub fn package_process(packages: &[String]) -> Spec {
+    let command = ["sh", "-ec", concat!("unchanged() { exit; }\n", include_str!("package.sh")), "install", "stale"];
+    Spec { argv: command.map(String::from).into_iter().chain(packages.iter().cloned()).collect(), ..Spec::default() }
 }
 
 pub async fn installed(guest: &Guest) -> Result<String> {

@@ -66,8 +66,11 @@ impl Store {
     }
 
     pub async fn forget_bench(&self, id: BenchId) -> Result<()> {
-        query("DELETE FROM benches WHERE id = $1 AND state = 'destroying'").bind(id).execute(&self.writer).await?;
-        Ok(())
+        let mut tx = self.begin().await?;
+        let used = query("UPDATE snapshots SET used_at = $2 WHERE id = (SELECT snapshot FROM benches WHERE id = $1)");
+        used.bind(id).bind(Moment::now()).execute(&mut *tx).await?;
+        query("DELETE FROM benches WHERE id = $1 AND state = 'destroying'").bind(id).execute(&mut *tx).await?;
+        Ok(tx.commit().await?)
     }
 
     /// At start-up: half-made benches are given up, and warm ones must show that they are alive.

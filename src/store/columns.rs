@@ -47,6 +47,7 @@ fn from_word<T: DeserializeOwned>(word: String) -> Result<T, BoxDynError> {
 }
 
 column!(String, to_word, from_word; InstallationId, SnapshotId, BenchId, LeaseId, RunId);
+column!(String, to_word, from_word; super::Blob);
 column!(String, to_word, from_word; SnapshotState, BenchState, LeaseState, RunState, Phase, Priority, Holder);
 column!(i64, |moment| Ok(moment.micros()), |micros| Ok(Moment::from_micros(micros)); Moment);
 column!(String, to_word, from_word; crate::ids::MessageId, super::MessageKind, super::MessageState);

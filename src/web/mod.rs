@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod benches;
+mod client;
 mod error;
 pub mod leases;
 pub mod pools;
@@ -48,6 +49,7 @@ struct Document;
 fn router(app: App) -> Router {
     let api = OpenApiRouter::new()
         .merge(pools::routes())
+        .merge(client::routes())
         .merge(roles::routes())
         .merge(leases::routes())
         .merge(benches::routes())

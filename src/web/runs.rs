@@ -19,7 +19,7 @@ use crate::job::{Order, RunFile, RunRequest, Summary, TestOutcome};
 use crate::moment::Moment;
 use crate::pool::{Refusal, Waiting};
 use crate::results::{Counts, Outcome};
-use crate::store::{LeaseState, Run, RunState, Slot, Snapshot};
+use crate::store::{Blob, LeaseState, Run, RunState, Slot, Snapshot};
 use crate::units::Span;
 
 pub(super) fn routes() -> OpenApiRouter<App> {
@@ -180,6 +180,7 @@ pub struct LogWish {
 /// A run's output
 #[utoipa::path(get, path = "/runs/{run}/log", params(RunPath, LogWish), responses((status = OK, content((String = "text/plain"), ("application/octet-stream")))))]
 async fn run_log(State(app): State<App>, Path(at): Path<RunPath>, Query(wish): Query<LogWish>) -> Reply<Response> {
+    app.runs.still_has(at.run, Blob::Log).await?;
     let offset = wish.offset.unwrap_or(0).min(1 << 40);
     let bytes = app.runs.read_log(app.runs.get(at.run).await?.id, offset, wish.follow == Some(true));
     if wish.offset.is_some() {
@@ -242,6 +243,7 @@ async fn environment(State(app): State<App>, Path(at): Path<RunPath>) -> Reply<J
 #[utoipa::path(get, path = "/runs/{run}/files", params(RunPath), responses((status = OK, body = Vec<RunFile>)))]
 async fn files(State(app): State<App>, Path(at): Path<RunPath>) -> Reply<Json<Vec<RunFile>>> {
     let id = app.runs.get(at.run).await?.id;
+    app.runs.still_has(id, Blob::Files).await?;
     Ok(Json(tokio::task::spawn_blocking(move || app.runs.folders.list(id)).await??))
 }
 
@@ -254,5 +256,6 @@ pub struct FileWish {
 /// One of a run's files
 #[utoipa::path(get, path = "/runs/{run}/file", params(RunPath, FileWish), responses((status = OK, content_type = BYTES)))]
 async fn file(State(app): State<App>, Path(at): Path<RunPath>, Query(wish): Query<FileWish>) -> Reply<Response> {
+    app.runs.still_has(at.run, Blob::Files).await?;
     download_file(BYTES, &app.runs.folders.file(at.run, &wish.path)?).await
 }

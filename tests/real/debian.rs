@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use crate::packages;
+use crate::publisher::Publisher;
 use crate::recipes::outcomes;
 use crate::support::{fixture, until};
 use crate::yard::{Flavour, Yard};
@@ -84,7 +86,8 @@ fn apt_and_dnf_install_exact_versions_once() {
         ("roles/typo.yaml", "image: debian-12\nrecipes: typo"),
         ("recipes/typo/recipe.yaml", "steps: [package: helo]"),
     ];
-    let yard = Yard::start(Flavour::Podman, &lab);
+    let private = Publisher::private();
+    let yard = Yard::with(Flavour::Podman, private.settings(), &lab);
     assert_eq!(yard.by("run r -- sh -c 'hello; rpm -q probe'").text(), "Hello, world!\nprobe-1-1.noarch");
     let words: Vec<_> = outcomes(&yard, "r").iter().map(|step| step.split(' ').next().unwrap().to_owned()).collect();
     assert_eq!(words, ["changed", "unchanged", "changed", "changed", "unchanged"]);
@@ -94,6 +97,7 @@ fn apt_and_dnf_install_exact_versions_once() {
     {
         yard.by(&format!("run {role} -- {command}")).exits(0);
     }
+    packages::apt_and_dnf_install_what_was_published(&yard, &private, "base", "r");
 }
 
 #[test]

@@ -19,13 +19,17 @@ macro_rules! on {
 mod ansible;
 mod api;
 mod bad_input;
+mod ci;
 mod commands;
 mod contract;
 mod crashes;
 mod debian;
 mod isolation;
 mod leases;
+mod packages;
+mod publisher;
 mod recipes;
+mod retention;
 mod rollouts;
 mod runs;
 mod ssh;

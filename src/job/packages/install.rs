@@ -19,6 +19,7 @@ use crate::guest::Guest;
 use crate::ids::ProcessId;
 use crate::job::{self, Cause};
 use crate::lab::{Job, JobAction};
+use crate::pool::Refusal;
 
 const PLANNING: Duration = Duration::from_secs(900);
 const MAX_PLAN: usize = 1 << 20;
@@ -73,6 +74,9 @@ impl Packages {
 
     /// Brings all that `words` need onto the bench, and returns the process that installs it.
     pub(in crate::job) async fn install(&self, guest: &Guest, job: &Job, cause: &Cause, words: &[String]) -> Result<Spec> {
+        if job.on.package.is_empty() {
+            return Ok(crate::recipe::package_process(words));
+        }
         let mut lacks = Vec::new();
         for source in candidates(guest, job, cause).await? {
             let (repository, started_by) = (self.repository(&source)?, cause.package.as_ref());
@@ -88,8 +92,8 @@ impl Packages {
                 Err(lack) => lacks.push(format!("{source} has no {lack} for {}", source.arch)),
             }
         }
-        ensure!(!lacks.is_empty(), "`install` takes packages from a repository that the job watches, and it watches none that suits this bench");
-        bail!("cannot install {}: {}", words.join(", "), lacks.join("; "))
+        let why = if lacks.is_empty() { "the bench has neither apt-get nor dnf".into() } else { lacks.join("; ") };
+        bail!(Refusal::Invalid(format!("cannot install {}: {why}", words.join(", "))))
     }
 
     /// The inner error is what the repository lacks.

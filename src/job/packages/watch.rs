@@ -28,25 +28,23 @@ type Watchers = Arc<Vec<Watcher>>;
 impl Runs {
     /// Keeps one task for each repository that the lab's jobs name.
     pub(in crate::job) async fn follow_packages(self: Arc<Self>) {
-        let (mut known, mut tasks) = (Vec::new(), HashMap::<Source, watch::Sender<Watchers>>::new());
+        let (mut lab, mut tasks) = (self.pool.lab_changes(), HashMap::<Source, watch::Sender<Watchers>>::new());
         loop {
-            let jobs = self.jobs();
-            if !jobs.iter().map(Arc::as_ptr).eq(known.iter().map(Arc::as_ptr)) {
-                let wanted = by_source(&jobs);
-                tasks.retain(|source, _| wanted.contains_key(source));
-                self.packages.repositories.lock().retain(|source, _| wanted.contains_key(source));
-                for (source, watchers) in wanted {
-                    if let Some(task) = tasks.get(&source) {
-                        task.send_replace(watchers.into());
-                        continue;
-                    }
-                    let (task, watchers) = watch::channel(watchers.into());
-                    self.pool.spawn(self.clone().follow_repository(source.clone(), watchers));
-                    tasks.insert(source, task);
+            let wanted = by_source(&self.jobs());
+            tasks.retain(|source, _| wanted.contains_key(source));
+            self.packages.repositories.lock().retain(|source, _| wanted.contains_key(source));
+            for (source, watchers) in wanted {
+                if let Some(task) = tasks.get(&source) {
+                    task.send_replace(watchers.into());
+                    continue;
                 }
-                known = jobs;
+                let (task, watchers) = watch::channel(watchers.into());
+                self.pool.spawn(self.clone().follow_repository(source.clone(), watchers));
+                tasks.insert(source, task);
             }
-            tokio::time::sleep(self.pool.settings.lab.poll().min(Duration::from_secs(1))).await;
+            if lab.changed().await.is_err() {
+                return;
+            }
         }
     }
 

@@ -372,6 +372,12 @@ impl Provider for Libvirt {
         self.call(Inner::list).await
     }
 
+    async fn size(&self, part: &Part) -> Result<u64> {
+        let name = part.name.clone();
+        self.call(move |inner| inner.local(&name).metadata().map(|file| file.len()).or_else(|_| inner.pool()?.size(&name)))
+            .await
+    }
+
     async fn remove(&self, part: &Part) -> Result<()> {
         let part = part.clone();
         self.call(move |inner| inner.remove(&part.name)).await

@@ -165,6 +165,10 @@ impl Pool<'_> {
         Ok(content)
     }
 
+    pub fn size(&self, name: &str) -> Result<u64> {
+        self.find(name)?.map_or(Ok(0), |volume| Ok(volume.info()?.allocation))
+    }
+
     pub fn delete(&self, name: &str) -> Result<()> {
         let Some(volume) = self.find(name)? else { return Ok(()) };
         absent_is_fine(volume.delete(0)).map(drop).with_context(|| format!("cannot delete the volume {name}"))

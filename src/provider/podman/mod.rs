@@ -266,6 +266,12 @@ impl Provider for Podman {
         })
     }
 
+    /// Only its own layer, as the image below is shared.
+    async fn size(&self, part: &Part) -> Result<u64> {
+        let layers = podman(&["history", "--format=json", &self.reference(&part.name)]).await?;
+        serde_json::from_str::<serde_json::Value>(&layers)?[0]["size"].as_u64().context("Podman lists no layer")
+    }
+
     async fn remove(&self, part: &Part) -> Result<()> {
         podman(&["rmi", "--ignore", &self.reference(&part.name)]).await.map(drop)
     }

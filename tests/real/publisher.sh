@@ -1,0 +1,62 @@
+# shellcheck shell=sh
+# Functions that build and publish packages with the real tools, into the current folder.
+
+# deb NAME VERSION [DEPENDS]: its program prints its version.
+deb() {
+    root=$(mktemp -d)
+    mkdir -p pool "$root/DEBIAN" "$root/usr/bin"
+    printf 'Package: %s\nVersion: %s\nArchitecture: all\nMaintainer: Test <test@example.com>\nDescription: d\n%s' \
+        "$1" "$2" "${3:+Depends: $3
+}" >"$root/DEBIAN/control"
+    printf '#!/bin/sh\necho this is %s %s\n' "$1" "$2" >"$root/usr/bin/$1"
+    chmod -R 755 "$root"
+    dpkg-deb --root-owner-group -Zgzip --build "$root" pool >/dev/null
+}
+
+# rpm_package NAME [EPOCH:]VERSION [REQUIRES]: its release is 1.
+rpm_package() {
+    root=$(mktemp -d)
+    case $2 in *:*) echo "Epoch: ${2%:*}" ;; esac >"$root/spec"
+    cat >>"$root/spec" <<END
+Name: $1
+Version: ${2#*:}
+Release: 1
+Summary: s
+License: MIT
+BuildArch: noarch
+AutoReq: no
+${3:+Requires: $3}
+%description
+%install
+mkdir -p %buildroot/usr/bin
+echo 'echo this is $1 $2' >%buildroot/usr/bin/$1
+%files
+%attr(755, root, root) /usr/bin/$1
+END
+    rpmbuild --quiet -bb --dbpath "$root" --define "_topdir $root" --define "_rpmdir $PWD" \
+        --define '__os_install_post %nil' "$root/spec"
+}
+
+# index: the first half of publishing the suite "stable".
+index() {
+    mkdir -p dists/stable/main/binary-amd64
+    apt-ftparchive packages pool | xz -1 >index.new
+    mv index.new dists/stable/main/binary-amd64/Packages.xz
+}
+
+# release FOLDER [OPTION...]: prints its Release file.
+release() { apt-ftparchive release "$@"; }
+
+# sign KEY FOLDER: the second half.
+sign() {
+    release "$2" | gpg --batch --yes --local-user "$1" --clearsign --output signed.new
+    mv signed.new "$2/InRelease"
+}
+
+# repodata KEY [OPTION...]
+repodata() {
+    key=$1
+    shift
+    createrepo_c --quiet --no-database "$@" .
+    gpg --batch --local-user "$key" --armor --detach-sign repodata/repomd.xml
+}
