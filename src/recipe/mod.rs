@@ -13,7 +13,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
-pub use package::package_process;
 use crate::guest::Guest;
 use crate::lab::{Action, Facts, Role, Scope, Step};
 use crate::progress::Progress;
@@ -21,6 +20,7 @@ use crate::provider::MachineKind;
 use crate::settings::Settings;
 use crate::units::Span;
 use command::Shell;
+pub use package::package_process;
 use service::Service;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,27 +6,57 @@ use serde::Deserialize;
 
 use crate::units::{ByteSize, Span};
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(deny_unknown_fields, default)]
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "Written")]
 pub struct Retention {
-    pub logs: Limits<90, 20>,
-    pub artifacts: Limits<30, 50>,
-    pub snapshots: Limits<30, 100>,
-    pub packages: Limits<7, 10>,
+    pub logs: Limits,
+    pub artifacts: Limits,
+    pub snapshots: Limits,
+    pub packages: Limits,
 }
 
-/// The parameters are the defaults, so that setting one key leaves the other as it was.
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(deny_unknown_fields, default)]
-pub struct Limits<const DAYS: u64, const GIB: u64> {
-    pub age: Span,
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    age: Duration,
     /// Of all together.
-    pub size: ByteSize,
+    size: u64,
 }
 
-impl<const DAYS: u64, const GIB: u64> Default for Limits<DAYS, GIB> {
-    fn default() -> Self {
-        Limits { age: Span(Duration::from_secs(DAYS * 86_400)), size: ByteSize(GIB << 30) }
+/// Apart from [`Retention`], because each kind has defaults of its own for either key.
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+struct Written {
+    logs: WrittenLimits,
+    artifacts: WrittenLimits,
+    snapshots: WrittenLimits,
+    packages: WrittenLimits,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WrittenLimits {
+    age: Option<Span>,
+    size: Option<ByteSize>,
+}
+
+impl From<Written> for Retention {
+    fn from(written: Written) -> Retention {
+        let limits = |WrittenLimits { age, size }, days: u64, gib: u64| Limits {
+            age: age.map_or(Duration::from_hours(24 * days), |age| age.0),
+            size: size.map_or(gib << 30, |size| size.0),
+        };
+        Retention {
+            logs: limits(written.logs, 90, 20),
+            artifacts: limits(written.artifacts, 30, 50),
+            snapshots: limits(written.snapshots, 30, 100),
+            packages: limits(written.packages, 7, 10),
+        }
+    }
+}
+
+impl Default for Retention {
+    fn default() -> Retention {
+        Written::default().into()
     }
 }
 
@@ -37,12 +67,12 @@ pub struct Unused<T> {
     pub size: u64,
 }
 
-impl<const DAYS: u64, const GIB: u64> Limits<DAYS, GIB> {
+impl Limits {
     /// What must go, the longest unused first. `total` also counts what may not be removed.
     pub fn excess<T>(&self, mut unused: Vec<Unused<T>>, mut total: u64) -> Vec<T> {
         unused.sort_by_key(|item| std::cmp::Reverse(item.unused_for));
         let goes = |item: &Unused<T>| {
-            let goes = item.unused_for > self.age.0 || total > self.size.0;
+            let goes = item.unused_for > self.age || total > self.size;
             total = total.saturating_sub(item.size);
             goes
         };

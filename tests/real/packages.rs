@@ -182,9 +182,8 @@ fn every_usual_form_of_repository_is_read() {
         for form in gz-sha256 xz-sha512 bz2-sha384; do
             (mkdir $form; cd $form; cp ../noarch/* .; repodata ours --general-compress-type ${form%-*} --checksum ${form#*-})
         done
-        cp -r gz-sha256 zst; cd zst; zcat repodata/*primary.xml.gz | zstd >primary.xml.zst
-        modifyrepo_c --mdtype primary --no-compress primary.xml.zst repodata; gpg --yes -u ours -ab repodata/repomd.xml
-        cd ..; cp -r gz-sha256 forged; echo >>forged/repodata/repomd.xml",
+        cp -r gz-sha256 zst; (cd zst/repodata; primary_as_zstd ours)
+        cp -r gz-sha256 forged; echo >>forged/repodata/repomd.xml",
     );
     let url = &host.url;
     let mut good: Vec<_> = packers.iter().map(|(name, _)| format!("apt: '{url}/flat', suite: {name}/")).collect();

@@ -60,3 +60,13 @@ repodata() {
     createrepo_c --quiet --no-database "$@" .
     gpg --batch --local-user "$key" --armor --detach-sign repodata/repomd.xml
 }
+
+# primary_as_zstd KEY: in a repodata folder. Debian 12's createrepo_c can't write zstd itself.
+primary_as_zstd() {
+    old=$(echo ./*primary.xml.gz)
+    zcat "$old" | zstd >new
+    sum=$(sha256sum new | cut -d' ' -f1)
+    sed -i "s/$(sha256sum "$old" | cut -d' ' -f1)/$sum/; s/primary.xml.gz/primary.xml.zst/; /<size>/d" repomd.xml
+    mv new "$sum-primary.xml.zst"
+    gpg --batch --yes --local-user "$1" --armor --detach-sign repomd.xml
+}
