@@ -34,6 +34,6 @@ server = Server(("127.0.0.1", 0), functools.partial(Handler, directory=folder))
 if tls:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(tls[0], tls[1])
-    server.socket = context.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
+    server.socket = context.wrap_socket(server.socket, True, do_handshake_on_connect=False)
 print(server.server_address[1], flush=True)
 server.serve_forever()
