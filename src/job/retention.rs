@@ -47,7 +47,8 @@ impl Runs {
             let runs = self.clone();
             let measure = move || {
                 let both = finished.into_iter().flat_map(|(run, at)| [(run, at, Blob::Log), (run, at, Blob::Files)]);
-                both.map(|(run, at, blob)| Ok((run, at, blob, runs.folders.size(run, blob)?))).collect::<Result<Vec<_>>>()
+                both.map(|(run, at, blob)| Ok((run, at, blob, runs.folders.size(run, blob)?)))
+                    .collect::<Result<Vec<_>>>()
             };
             self.pool.store.add_blobs(&spawn_blocking(measure).await??).await?;
         }
@@ -58,7 +59,8 @@ impl Runs {
         let unfinished = store.unfinished_runs().await?;
         let mut inherited = HashSet::new();
         for cause in unfinished.iter().filter_map(|run| run.cause.as_deref()) {
-            inherited.extend(serde_json::from_str::<Cause>(cause)?.after.into_iter().flat_map(|upstream| upstream.runs));
+            inherited
+                .extend(serde_json::from_str::<Cause>(cause)?.after.into_iter().flat_map(|upstream| upstream.runs));
         }
         for blob in [Blob::Log, Blob::Files] {
             let (total, oldest) = store.blobs(blob).await?;

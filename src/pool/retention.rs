@@ -47,7 +47,11 @@ impl Pool {
             }
             for snapshot in self.settings.retention.snapshots.excess(unused, total) {
                 if self.store.retire_idle_snapshot(snapshot.id).await? {
-                    info!(role = snapshot.role, provider = site.name, "removing an unused snapshot (`retention.snapshots`)");
+                    info!(
+                        role = snapshot.role,
+                        provider = site.name,
+                        "removing an unused snapshot (`retention.snapshots`)"
+                    );
                     site.sweep_soon.notify_one();
                     self.wake();
                 }

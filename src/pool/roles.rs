@@ -137,7 +137,14 @@ impl Lab {
         let first = mirror.clone();
         let commit = spawn_blocking(move || first.last_fetched().map_or_else(|| first.fetch(), Ok)).await??;
         let roles = load(&mirror, store, &commit, None).await?.into();
-        Ok(Lab { mirror, roles, changes: Default::default(), fetching: Default::default(), error: Mutex::default(), earlier: Mutex::default() })
+        Ok(Lab {
+            mirror,
+            roles,
+            changes: Default::default(),
+            fetching: Default::default(),
+            error: Mutex::default(),
+            earlier: Mutex::default(),
+        })
     }
 
     pub fn roles(&self) -> Arc<Roles> {
@@ -181,6 +188,12 @@ impl Pool {
     /// Fires whenever [`Self::roles`] gives something new.
     pub fn lab_changes(&self) -> tokio::sync::watch::Receiver<()> {
         self.lab.changes.subscribe()
+    }
+
+    /// Whether a secret went into the benches of a snapshot.
+    pub async fn holds_secrets(&self, snapshot: crate::ids::SnapshotId) -> Result<bool> {
+        let role = self.lab.role_of(&self.store.snapshot(snapshot).await?).await?;
+        Ok(role.recipes.iter().flat_map(|recipe| &recipe.steps).any(|step| !step.secrets.is_empty()))
     }
 
     /// Fetches the lab now.

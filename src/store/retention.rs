@@ -47,7 +47,8 @@ impl Store {
     pub async fn blobs(&self, blob: Blob) -> Result<(u64, Vec<(RunId, Moment, i64)>)> {
         let sum = query_scalar("SELECT CAST(COALESCE(SUM(size), 0) AS BIGINT) FROM blobs WHERE kind = $1 AND size > 0");
         let total: i64 = sum.bind(blob).fetch_one(&self.readers).await?;
-        let oldest = "SELECT run, finished_at, size FROM blobs WHERE kind = $1 AND size > 0 ORDER BY finished_at LIMIT 1000";
+        let oldest =
+            "SELECT run, finished_at, size FROM blobs WHERE kind = $1 AND size > 0 ORDER BY finished_at LIMIT 1000";
         Ok((total.try_into()?, query_as(oldest).bind(blob).fetch_all(&self.readers).await?))
     }
 
@@ -59,12 +60,17 @@ impl Store {
     }
 
     pub async fn blob_removed(&self, run: RunId, blob: Blob) -> Result<()> {
-        query("UPDATE blobs SET size = 0 WHERE run = $1 AND kind = $2").bind(run).bind(blob).execute(&self.writer).await?;
+        query("UPDATE blobs SET size = 0 WHERE run = $1 AND kind = $2")
+            .bind(run)
+            .bind(blob)
+            .execute(&self.writer)
+            .await?;
         Ok(())
     }
 
     pub async fn blob_expired_at(&self, run: RunId, blob: Blob) -> Result<Option<Moment>> {
-        let select = query_scalar("SELECT expired_at FROM blobs WHERE run = $1 AND kind = $2 AND expired_at IS NOT NULL");
+        let select =
+            query_scalar("SELECT expired_at FROM blobs WHERE run = $1 AND kind = $2 AND expired_at IS NOT NULL");
         Ok(select.bind(run).bind(blob).fetch_optional(&self.readers).await?)
     }
 

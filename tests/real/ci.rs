@@ -24,7 +24,9 @@ fn a_runner_needs_only_curl() {
         sh.args(["-ec", script]).env("BENCHYARD_URL", &yard.url).env("BENCHYARD_TOKEN", yard.token());
         Running::start(sh.env("TMPDIR", tools.path()).current_dir(&checkout))
     };
-    let report = |inside: &str| format!("echo testing; echo '<testsuite><testcase name=\"t\">{inside}</testcase></testsuite>' >junit.xml");
+    let report = |inside: &str| {
+        format!("echo testing; echo '<testsuite><testcase name=\"t\">{inside}</testcase></testsuite>' >junit.xml")
+    };
     let curl = example("curl alone");
     assert_eq!(start(curl, &report("")).finish().text(), "testing");
     start(curl, &report("<failure/>")).finish().exits(1);

@@ -25,6 +25,7 @@ mod contract;
 mod crashes;
 mod debian;
 mod isolation;
+mod jobs;
 mod leases;
 mod packages;
 mod publisher;

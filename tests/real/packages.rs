@@ -22,7 +22,9 @@ fn finished(yard: &Yard, job: &str, count: usize) -> Vec<Value> {
 
 #[track_caller]
 fn log_of_passed(yard: &Yard, run: &Value) -> String {
-    let (_, log) = yard.request("GET", &format!("/api/v1/runs/{}/log", run["id"].as_str().unwrap()), &yard.token(), None);
+    let (_, log) =
+        yard.request("GET", &format!("/api/v1/runs/{}/log", run["id"].as_str().unwrap()), &yard.token(), None);
+    eprintln!("{run}\n{log}"); // DEBUG
     assert_eq!(run["state"], "passed", "{run:#}\n{log}");
     log
 }
@@ -86,7 +88,10 @@ steps:
   - run: shop; shop-lib; ! grep -rs 'hunter2-secre[t]' /etc /var/tmp /var/log /proc/*/environ",
         private.url
     );
-    yard.push(&[("jobs/rpm.yaml", &job.replace("GATE", "python3 -c 'import sys, urllib.request as u; u.urlopen(sys.argv[-1])' GATE"))]);
+    yard.push(&[(
+        "jobs/rpm.yaml",
+        &job.replace("GATE", "python3 -c 'import sys, urllib.request as u; u.urlopen(sys.argv[-1])' GATE"),
+    )]);
     server_says(yard, "shop is at 9-1");
     private.sh("rpm", &format!("{}; repodata ours", build("1:2.0~rc1")));
     // By the time the run installs, the repository has dropped its version.
@@ -94,10 +99,13 @@ steps:
     private.sh("rpm", "rm noarch/shop-2*; repodata ours");
     held.pass();
 
+    yard.push(&[("jobs/unwatched.yaml", &format!("role: {with_apt}\nsteps: [install: hello, run: hello]"))]);
+    yard.by("start unwatched").exits(0);
     let run = a_new_deb_is_installed(yard, with_apt, "  - install: shop=1.9-1\n  - run: shop; shop-lib");
     let log = log_of_passed(yard, &run);
     assert!(log.contains("this is shop 1.9-1\nthis is shop-lib 1.9-1\n"), "{log}");
 
+    assert!(log_of_passed(yard, &finished(yard, "unwatched", 1)[0]).contains("Hello, world!"));
     let [run] = finished(yard, "rpm", 1).try_into().unwrap();
     let log = log_of_passed(yard, &run);
     assert!(log.contains("this is shop 1:2.0~rc1\nthis is shop-lib 1:2.0~rc1\nprobe-2-1.noarch\n"), "{log}");
@@ -129,15 +137,27 @@ fn each_new_version_starts_one_run_and_nothing_else_does() {
         "release dists/stable | gpg -u ours --clearsign | sed s/^Date/Dato/ >new; mv new dists/stable/InRelease",
         "its signature does not match its content",
     );
-    refused("rm dists/stable/InRelease; release dists/stable >new; mv new dists/stable/Release", "there is no dists/stable/Release.gpg");
-    refused(&format!("rm dists/stable/Release; echo '<html>' | xz >{INDEX}; sign ours dists/stable"), "is malformed: line 1");
+    refused(
+        "rm dists/stable/InRelease; release dists/stable >new; mv new dists/stable/Release",
+        "there is no dists/stable/Release.gpg",
+    );
+    refused(
+        &format!("rm dists/stable/Release; echo '<html>' | xz >{INDEX}; sign ours dists/stable"),
+        "is malformed: line 1",
+    );
     // The top file is uploaded before the index, and then the index before the package.
     refused(
-        &format!("cp -r dists/stable next; apt-ftparchive packages pool | xz >next/{}; sign ours next; mv next/InRelease dists/stable", &INDEX[13..]),
+        &format!(
+            "cp -r dists/stable next; apt-ftparchive packages pool | xz >next/{}; sign ours next; mv next/InRelease dists/stable",
+            &INDEX[13..]
+        ),
         "Packages.xz: it does not have the size and checksum",
     );
     refused("mv pool/shop_1.10_all.deb .; cp -r next/main dists/stable", "shop_1.10_all.deb is listed, but not there");
-    refused("head -c 100 shop_1.10_all.deb >pool/shop_1.10_all.deb", "shop_1.10_all.deb: it does not have the size and checksum");
+    refused(
+        "head -c 100 shop_1.10_all.deb >pool/shop_1.10_all.deb",
+        "shop_1.10_all.deb: it does not have the size and checksum",
+    );
     host.sh("apt", "mv shop_1.10_all.deb pool");
     assert_eq!([versions(&yard, "a", 1), versions(&yard, "b", 1)], [["1.10"], ["1.10"]]);
     assert!(!yard.server_log().contains("hunter2"));
@@ -155,6 +175,15 @@ fn each_new_version_starts_one_run_and_nothing_else_does() {
     server_says(&yard, "shop is at 1:0.1");
     host.looked_at(TOP);
     assert_eq!(versions(&yard, "a", 3), ["1.10", "1.11", "1:0.1"]);
+
+    // A start by hand takes the newest.
+    yard.push(&[("jobs/typo.yaml", &job.replace("steps: [", "steps: [install: shpo, "))]);
+    for job in ["a", "typo"] {
+        yard.by(&format!("start {job}"));
+    }
+    assert_eq!(versions(&yard, "a", 4)[3], "1:0.1");
+    let reason = finished(&yard, "typo", 1)[0]["reason"].to_string();
+    assert!(reason.contains("has no package shpo for"), "{reason}");
 }
 
 #[test]
@@ -163,7 +192,8 @@ fn every_usual_form_of_repository_is_read() {
     let flat = |name: &str, pack: &str| {
         format!("mkdir {name}; apt-ftparchive packages . | {pack} >{name}/Packages.{name}; sign ours {name};")
     };
-    let packers = [("gz", "gzip"), ("xz", "xz -1"), ("bz2", "bzip2"), ("lzma", "lzma -1"), ("zst", "zstd"), ("lz4", "lz4")];
+    let packers =
+        [("gz", "gzip"), ("xz", "xz -1"), ("bz2", "bzip2"), ("lzma", "lzma -1"), ("zst", "zstd"), ("lz4", "lz4")];
     host.sh("flat", &format!("deb shop 1; {}", packers.map(|(name, pack)| flat(name, pack)).concat()));
     host.sh("bare", "deb shop 1; apt-ftparchive packages . >Packages");
     host.sh("detached", "deb shop 1; apt-ftparchive packages . >Packages; release . >new; mv new Release; gpg -u ours -abo Release.gpg Release");

@@ -29,13 +29,15 @@ impl Publisher {
     /// With a CA of its own, a login, and the signing keys `ours` and `theirs`.
     pub fn private() -> Publisher {
         let dir = tempfile::tempdir().unwrap();
-        run(Command::new("sh").args(["-ec", KEYS]).env("GNUPGHOME", dir.path().join("gnupg")).current_dir(&dir)).exits(0);
+        run(Command::new("sh").args(["-ec", KEYS]).env("GNUPGHOME", dir.path().join("gnupg")).current_dir(&dir))
+            .exits(0);
         Publisher::serve(dir, "https", &["host.pem", "host.key"])
     }
 
     fn serve(dir: tempfile::TempDir, scheme: &str, tls: &[&str]) -> Publisher {
         let mut python = Command::new("/usr/bin/python3");
-        let mut host = Running::start(python.args(["-Ic", include_str!("publisher.py"), "www"]).args(tls).current_dir(&dir));
+        let mut host =
+            Running::start(python.args(["-Ic", include_str!("publisher.py"), "www"]).args(tls).current_dir(&dir));
         Publisher { url: format!("{scheme}://127.0.0.1:{}", host.line()), host, dir }
     }
 
@@ -55,8 +57,11 @@ impl Publisher {
         let folder = self.dir.path().join("www").join(repository);
         std::fs::create_dir_all(&folder).unwrap();
         let script = format!("{}\n{script}", include_str!("publisher.sh"));
-        run(Command::new("sh").args(["-ec", &script]).env("GNUPGHOME", self.dir.path().join("gnupg")).current_dir(folder))
-            .exits(0);
+        run(Command::new("sh")
+            .args(["-ec", &script])
+            .env("GNUPGHOME", self.dir.path().join("gnupg"))
+            .current_dir(folder))
+        .exits(0);
     }
 
     pub fn requests(&self, path: &str) -> usize {

@@ -10,7 +10,8 @@ fn what_is_old_or_too_much_is_removed(flavour: Flavour) {
     let limits = json!({ "logs": { "size": "150KiB" }, "artifacts": { "age": "1ms" }, "snapshots": { "size": "1B" } });
     let lab = [("roles/r.yaml", &*tiny("recipes: mark")), ("recipes/mark/recipe.yaml", "steps: [run: echo >/mark]")];
     let yard = Yard::with(flavour, json!({ "retention": limits, "check_every": "500ms" }), &lab);
-    let status = |run: &str, what: &str| yard.request("GET", &format!("/api/v1/runs/{run}/{what}"), &yard.token(), None).0;
+    let status =
+        |run: &str, what: &str| yard.request("GET", &format!("/api/v1/runs/{run}/{what}"), &yard.token(), None).0;
     yard.by("lease r --name b").exits(0);
     let mut unfinished = yard.background("run --lease b -- sh -c 'echo begun; GATE; echo ended'");
     assert_eq!(unfinished.line(), "begun");

@@ -43,7 +43,8 @@ impl Host {
 
     pub fn url(&self, path: &str) -> Result<Url> {
         let below = inside(path).filter(|_| !path.contains("://"));
-        let below = below.with_context(|| format!("{:?} is not below {}, so it is not fetched", brief(path), self.base))?;
+        let below =
+            below.with_context(|| format!("{:?} is not below {}, so it is not fetched", brief(path), self.base))?;
         let mut url = self.base.clone();
         if let Ok(mut segments) = url.path_segments_mut() {
             segments.pop_if_empty().extend(below.iter().map(|segment| segment.to_string_lossy()));

@@ -63,7 +63,8 @@ impl Packages {
         let Some((source, name)) = job.on.package.first().map(|watch| (Source::of(watch), &watch.names[0])) else {
             return Ok(None);
         };
-        let find = || async { self.repository(&source)?.look().await?.find(source.format(), [name.clone()].into()).await };
+        let find =
+            || async { self.repository(&source)?.look().await?.find(source.format(), [name.clone()].into()).await };
         let listed = match names_to_install(job).count() {
             0 => find().await.unwrap_or_default(),
             _ => patiently(find).await.with_context(|| format!("cannot find the newest {name} in {source}"))?,
@@ -73,7 +74,13 @@ impl Packages {
     }
 
     /// Brings all that `words` need onto the bench, and returns the process that installs it.
-    pub(in crate::job) async fn install(&self, guest: &Guest, job: &Job, cause: &Cause, words: &[String]) -> Result<Spec> {
+    pub(in crate::job) async fn install(
+        &self,
+        guest: &Guest,
+        job: &Job,
+        cause: &Cause,
+        words: &[String],
+    ) -> Result<Spec> {
         if job.on.package.is_empty() {
             return Ok(crate::recipe::package_process(words));
         }
@@ -105,18 +112,23 @@ impl Packages {
         words: &[String],
     ) -> Result<Result<Vec<Named>, String>> {
         let source = &repository.source;
-        let listed = state.find(source.format(), words.iter().map(|word| name_and_version(word).0.into()).collect()).await?;
+        let listed =
+            state.find(source.format(), words.iter().map(|word| name_and_version(word).0.into()).collect()).await?;
         let mut named = Vec::new();
         for (name, written) in words.iter().map(|word| name_and_version(word)) {
             let wanted = written.or(started_by.map(|package| package.version.as_str()));
             let exact = wanted.and_then(|version| source.version(&listed, name, version));
-            let kept = wanted.filter(|_| exact.is_none()).and_then(|version| Some((version, self.kept(source, name, version)?)));
+            let kept = wanted
+                .filter(|_| exact.is_none())
+                .and_then(|version| Some((version, self.kept(source, name, version)?)));
             let must_be_exact = written.is_some()
                 || started_by.is_some_and(|package| package.name == name && package.repository == source.to_string());
             let newest = source.versions(&listed, name).pop().filter(|_| !must_be_exact);
             let (version, file) = match (kept, exact.or(newest)) {
                 (Some(kept), _) => kept,
-                (None, Some(package)) => (package.version.as_str(), patiently(|| self.fetch(repository, package)).await?),
+                (None, Some(package)) => {
+                    (package.version.as_str(), patiently(|| self.fetch(repository, package)).await?)
+                }
                 (None, None) if must_be_exact => return Ok(Err(format!("{name} {}", wanted.unwrap_or_default()))),
                 (None, None) => return Ok(Err(format!("package {name}"))),
             };
@@ -125,7 +137,13 @@ impl Packages {
         Ok(Ok(named))
     }
 
-    async fn deliver(&self, guest: &Guest, repository: &Repository, state: Arc<State>, named: &[Named]) -> Result<Spec> {
+    async fn deliver(
+        &self,
+        guest: &Guest,
+        repository: &Repository,
+        state: Arc<State>,
+        named: &[Named],
+    ) -> Result<Spec> {
         let format = repository.source.format();
         // A new one each time, because an earlier attempt's process may still be reading its own.
         let folder = format!("/var/tmp/benchyard-{}", ProcessId::random());
@@ -174,7 +192,10 @@ impl Packages {
         for package in needed {
             // This refuses a path that leaves the repository.
             repository.host.url(&package.file.path)?;
-            files.push((format!("repository/{}", package.file.path), patiently(|| self.fetch(repository, package)).await?));
+            files.push((
+                format!("repository/{}", package.file.path),
+                patiently(|| self.fetch(repository, package)).await?,
+            ));
         }
         send(guest, &folder, files).await?;
         Ok(stage("install"))

@@ -73,7 +73,10 @@ impl Repository {
                 last.clone().filter(|last| last.top == state.top).unwrap_or(state.into())
             }
             (None, Layout::Apt { folder, .. }) => {
-                bail!("{}/ has neither InRelease nor Release; check the job's `apt` and `suite`", self.host.url(folder)?)
+                bail!(
+                    "{}/ has neither InRelease nor Release; check the job's `apt` and `suite`",
+                    self.host.url(folder)?
+                )
             }
             (None, Layout::Rpm) => bail!("{} has no repodata/repomd.xml; check the job's `rpm`", self.source.url),
         };
@@ -133,7 +136,12 @@ impl Repository {
     async fn index(&self, places: &[(String, Listed)]) -> Result<Index> {
         for (name, listed) in places {
             if let Some((file, _)) = self.host.download(&listed.path, Some(listed), INDEX, &self.scratch).await? {
-                return Ok(Index { name: name.clone(), checksum: listed.checksum.clone(), file, read: Default::default() });
+                return Ok(Index {
+                    name: name.clone(),
+                    checksum: listed.checksum.clone(),
+                    file,
+                    read: Default::default(),
+                });
             }
         }
         bail!("{} is listed, but not there; {MID_PUBLISH}", self.host.url(&places[0].0)?)
@@ -148,7 +156,10 @@ impl Repository {
                 return Ok(State { top, valid_until: None, indexes: vec![index.into()] });
             }
         }
-        bail!("there is no InRelease, Release or Packages in {}; check the job's `apt` and `suite`", self.host.url(folder)?)
+        bail!(
+            "there is no InRelease, Release or Packages in {}; check the job's `apt` and `suite`",
+            self.host.url(folder)?
+        )
     }
 }
 

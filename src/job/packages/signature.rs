@@ -58,7 +58,8 @@ pub async fn verify(key: &Path, file: &[u8], detached: Option<&[u8]>) -> Result<
     };
     let ran = gpgv.current_dir(&home).stdin(Stdio::null()).kill_on_drop(true).output();
     let ran = tokio::time::timeout(PATIENCE, ran).await.context("gpgv did not finish")?;
-    let status = String::from_utf8_lossy(&ran.context("cannot start gpgv; install it on the server")?.stdout).into_owned();
+    let status =
+        String::from_utf8_lossy(&ran.context("cannot start gpgv; install it on the server")?.stdout).into_owned();
     let said = |word: &str| status.lines().find_map(|line| line.strip_prefix("[GNUPG:] ")?.strip_prefix(word));
 
     // Not the exit status: an archive may sign with several keys, of which one known is enough.

@@ -71,7 +71,9 @@ impl Source {
     }
 
     pub fn version<'a>(&self, packages: &'a [Package], name: &str, version: &str) -> Option<&'a Package> {
-        self.versions(packages, name).into_iter().find(|package| self.format().compare(&package.version, version).is_eq())
+        self.versions(packages, name)
+            .into_iter()
+            .find(|package| self.format().compare(&package.version, version).is_eq())
     }
 }
 

@@ -22,7 +22,8 @@ const STANZA: &str = "Package: shop\nVersion: 1:2-3\nDescription: a\n Version: 9
 
 #[test]
 fn an_apt_index_is_read_as_people_write_it() {
-    let text = format!("\u{feff}# comment\nPackage: other\n\n\n{}", STANZA.replace("Version: 1", "version:1").trim_end());
+    let text =
+        format!("\u{feff}# comment\nPackage: other\n\n\n{}", STANZA.replace("Version: 1", "version:1").trim_end());
     let found = shop(Format::Apt, &text.replace('\n', "\r\n")).unwrap();
     assert_eq!((found.len(), &*found[0].version, &*found[0].file.path), (1, "1:2-3", "./a.deb"));
     assert_eq!(shop(Format::Apt, ""), Ok(Vec::new()));
@@ -69,7 +70,8 @@ fn an_rpm_index_must_be_whole() {
 #[test]
 fn a_release_names_the_places_of_its_indexes() {
     let places = |more: &str, component| {
-        let files = ["amd64/Packages", "amd64/Packages.xz", "all/Packages.gz"].map(|end| format!(" {SUM} 0 main/binary-{end}\n"));
+        let files = ["amd64/Packages", "amd64/Packages.xz", "all/Packages.gz"]
+            .map(|end| format!(" {SUM} 0 main/binary-{end}\n"));
         let release = apt::Release::parse(format!("{more}SHA256:\n{}", files.concat()).as_bytes())?;
         let paths = release.indexes("d/", Some(component), "amd64")?.concat().into_iter().map(|(_, file)| file.path);
         anyhow::Ok(paths.collect::<Vec<_>>().join(" ").replace("d/main/binary-", "").replace(SUM, "SUM"))
@@ -86,7 +88,10 @@ fn a_release_names_the_places_of_its_indexes() {
 #[test]
 fn no_listed_path_leaves_the_repository() {
     let host = Host::new("https://example.com/apt".parse().unwrap(), Default::default()).unwrap();
-    assert_eq!(host.url("./pool/g++_1%3a2?.deb").unwrap().as_str(), "https://example.com/apt/pool/g%2B%2B_1%253a2%3F.deb");
+    assert_eq!(
+        host.url("./pool/g++_1%3a2?.deb").unwrap().as_str(),
+        "https://example.com/apt/pool/g%2B%2B_1%253a2%3F.deb"
+    );
     assert!(host.url("%2e%2e/a").unwrap().path().starts_with("/apt/"));
     for path in ["../a", "a/../../b", "/a", "//example.org/a", "https://example.org/a"] {
         assert!(host.url(path).is_err(), "{path}");

@@ -374,8 +374,10 @@ impl Provider for Libvirt {
 
     async fn size(&self, part: &Part) -> Result<u64> {
         let name = part.name.clone();
-        self.call(move |inner| inner.local(&name).metadata().map(|file| file.len()).or_else(|_| inner.pool()?.size(&name)))
-            .await
+        self.call(move |inner| {
+            inner.local(&name).metadata().map(|file| file.len()).or_else(|_| inner.pool()?.size(&name))
+        })
+        .await
     }
 
     async fn remove(&self, part: &Part) -> Result<()> {
