@@ -58,7 +58,7 @@ repodata() {
     key=$1
     shift
     createrepo_c --quiet --no-database "$@" .
-    gpg --batch --local-user "$key" --armor --detach-sign repodata/repomd.xml
+    gpg --batch --yes --local-user "$key" --armor --detach-sign repodata/repomd.xml
 }
 
 # primary_as_zstd KEY: in a repodata folder. Debian 12's createrepo_c can't write zstd itself.
