@@ -157,8 +157,10 @@ impl Packages {
         let mut files: Vec<_> =
             named.iter().map(|named| (format!("named/{}.{extension}", named.name), named.file.clone())).collect();
         for (number, index) in state.indexes.iter().enumerate() {
-            let name = if format == Format::Apt { "Packages" } else { "primary.xml" };
-            let path = format!(".index-{number}/{name}{}", unpack::suffix(&index.name));
+            let path = match (format, unpack::suffix(&index.name)) {
+                (Format::Apt, suffix) => format!(".index-{number}/Packages{suffix}"),
+                (Format::Rpm, suffix) => format!("repodata/primary.xml{suffix}"),
+            };
             if format == Format::Rpm {
                 let (repodata, repomd) = (format!("{folder}/repository/repodata"), rpm::repomd(&path, &index.checksum));
                 guest.put_directory(&repodata, Access::default()).await?;
