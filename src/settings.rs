@@ -4,6 +4,8 @@ mod forge;
 mod git;
 mod notify;
 mod provider;
+mod repositories;
+mod retention;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -18,6 +20,8 @@ use crate::units::{ByteSize, Span};
 pub use forge::{Forge, ForgeKind, Forges};
 pub use notify::{Destination, DestinationKind, Smtp, SmtpTls};
 pub use provider::{Accelerator, CloneFrom, Provider, ProviderKind, PullPolicy};
+pub use repositories::RepositoryAccess;
+pub use retention::Unused;
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
@@ -35,6 +39,8 @@ pub struct Settings {
     pub forges: Forges,
     pub providers: BTreeMap<String, Provider>,
     pub images: Images,
+    pub repositories: repositories::Repositories,
+    pub retention: retention::Retention,
     pub secrets: BTreeMap<String, RoleSecret>,
     pub leases: Leases,
     pub runs: Runs,
@@ -56,6 +62,8 @@ impl Default for Settings {
             forges: Forges::default(),
             providers: [("here".into(), Provider::default())].into(),
             images: Images::default(),
+            repositories: Default::default(),
+            retention: Default::default(),
             secrets: BTreeMap::new(),
             leases: Leases::default(),
             runs: Runs::default(),
@@ -248,6 +256,7 @@ impl Settings {
         if self.lab.is_path() {
             self.lab.url = anchored(self.lab.url.as_ref()).display().to_string();
         }
+        self.repositories.anchor(folder);
         let (lab, images) = (&mut self.lab, &mut self.images);
         let paths = [&mut lab.ssh_key, &mut lab.known_hosts, &mut lab.ca, &mut images.cache, &mut images.ca]
             .into_iter()
@@ -271,6 +280,7 @@ impl Settings {
         ] {
             ensure!(span >= Duration::from_millis(100), "`{key}` must be at least 100ms");
         }
+        self.repositories.validate()?;
         for source in &self.images.debian_sources {
             let has_login = source
                 .split_whitespace()

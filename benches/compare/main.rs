@@ -100,7 +100,7 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         // The sandbox removes its machines.
-        _ = self.0.kill();
+        _ = self.0.kill().and_then(|()| self.0.wait());
     }
 }
 

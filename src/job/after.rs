@@ -50,6 +50,7 @@ impl Runs {
         let mut folders = Vec::new();
         for &id in &upstream.runs {
             let cell = self.get(id).await?.cell.replace(", ", ",").replace('/', "_");
+            self.still_has(id, crate::store::Blob::Files).await?;
             folders.push((format!("{FOLDER}/{cell}"), self.folders.files(id)));
         }
         let data = self.pool.settings.data.clone();

@@ -9,16 +9,18 @@ mod collect;
 pub mod commits;
 mod drive;
 mod folder;
-mod junit;
 mod hooks;
 mod installed;
+mod junit;
 mod log;
 mod notify;
 pub mod outbox;
 mod outcomes;
+mod packages;
 mod progress;
 mod queue;
 mod request;
+mod retention;
 mod schedule;
 mod start;
 mod status;
@@ -58,6 +60,7 @@ pub struct Runs {
     pool: Arc<Pool>,
     pub folders: RunFolders,
     commits: commits::Commits,
+    packages: packages::Packages,
     live: Mutex<HashMap<RunId, Arc<Live>>>,
     /// Fires when a job's waiting runs may have their turn.
     turns: Signals<String>,
@@ -91,15 +94,18 @@ impl Runs {
     pub async fn open(pool: Arc<Pool>) -> Result<Arc<Runs>> {
         let unfinished = pool.store.unfinished_runs().await?;
         let folders = RunFolders::open(&pool.settings.data, &unfinished)?;
+        let packages = packages::Packages::open(pool.settings.clone())?;
         let runs = Arc::new(Runs {
             pool,
             folders,
             commits: Default::default(),
+            packages,
             live: Mutex::default(),
             turns: Signals::default(),
             watch_errors: Mutex::default(),
         });
         unfinished.into_iter().for_each(|run| runs.launch(run));
+        runs.pool.spawn(runs.clone().retain());
         runs.watch();
         runs.pool.spawn(runs.clone().deliver_for_ever());
         runs.pool.spawn(notify::watch_roles(runs.pool.clone()));

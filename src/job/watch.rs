@@ -18,6 +18,7 @@ impl Runs {
     /// Starts what watches for events. Each ends with the server.
     pub(super) fn watch(self: &Arc<Self>) {
         self.pool.spawn(self.clone().follow_commits());
+        self.pool.spawn(self.clone().follow_packages());
         self.pool.spawn(self.clone().follow_schedules());
         self.pool.spawn(self.clone().forget_old_errors());
     }

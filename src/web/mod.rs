@@ -3,6 +3,7 @@
 pub mod access;
 mod badges;
 pub mod benches;
+mod client;
 mod commits;
 mod error;
 pub mod jobs;
@@ -52,6 +53,7 @@ struct Document;
 fn router(app: App) -> Router {
     let api = OpenApiRouter::new()
         .merge(pools::routes())
+        .merge(client::routes())
         .merge(roles::routes())
         .merge(commits::routes())
         .merge(leases::routes())
