@@ -1,6 +1,6 @@
 //! Where a run meets git, package repositories and those who are told of it.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use benchyard_agent::protocol::Spec;
 
 use super::{Cause, Commit, Runs};
