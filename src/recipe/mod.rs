@@ -20,7 +20,7 @@ use crate::provider::MachineKind;
 use crate::settings::Settings;
 use crate::units::Span;
 use command::Shell;
-pub use package::package_process;
+pub use package::{installed, package_process};
 use service::Service;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
