@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::jobs::finished;
 use crate::publisher::Publisher;
 use crate::support::until;
 use crate::yard::{Flavour, Yard, tiny};
@@ -9,15 +10,6 @@ use crate::yard::{Flavour, Yard, tiny};
 #[track_caller]
 fn server_says(yard: &Yard, text: &str) {
     until(text, || yard.server_log(), |log| log.contains(text));
-}
-
-/// A job's runs, oldest first, once it has at least `count` and all are over.
-#[track_caller]
-fn finished(yard: &Yard, job: &str, count: usize) -> Vec<Value> {
-    let runs = || yard.get("runs").as_array().unwrap().iter().rev().filter(|run| run["job"] == job).cloned().collect();
-    until(&format!("{count} runs of {job}"), runs, |runs: &Vec<Value>| {
-        runs.len() >= count && runs.iter().all(|run| run["finished_at"].is_string())
-    })
 }
 
 #[track_caller]
