@@ -17,7 +17,6 @@ use crate::web::outbox::{MessageFilter, MessageView};
 const PATIENCE: Duration = Duration::from_secs(90);
 
 #[derive(clap::Args)]
-#[command(args_conflicts_with_subcommands = true)]
 pub struct Outbox {
     #[command(subcommand)]
     action: Option<Action>,
