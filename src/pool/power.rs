@@ -3,7 +3,10 @@
 
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
 
+use super::links::LEASED_PATIENCE;
+use super::roles::Wanted;
 use super::site::in_time;
 use super::{Pool, Refusal};
 use crate::ids::BenchId;
@@ -59,12 +62,13 @@ impl Pool {
         let mut changes = None;
         while lease.state == LeaseState::Active && (lease.is_joining() || lease.slots[slot].is_changing()) {
             let site = self.site(lease.slots[slot].provider.as_deref().unwrap_or_default())?;
-            if let (Some(_), Err(why)) = (&changes, site.health()) {
-                bail!(Refusal::Away(format!("provider {} is not ready: {why}", site.name)));
-            }
             match &mut changes {
                 None => changes = Some(self.lease_changes.subscribe(lease.id)),
-                Some(changes) => _ = tokio::time::timeout(std::time::Duration::from_secs(30), changes.fired()).await,
+                Some(changes) => {
+                    if let (Err(_), Err(why)) = (timeout(LEASED_PATIENCE, changes.fired()).await, site.health()) {
+                        bail!(Refusal::Away(format!("provider {} is not ready: {why}", site.name)));
+                    }
+                }
             }
             lease = self.lease_by_id(lease.id).await?;
         }
@@ -122,9 +126,26 @@ impl Pool {
         }
     }
 
-    async fn reset(&self, lease: &Lease, slot: &Slot, bench: BenchId) -> Result<bool> {
-        // Nothing is destroyed for a bench that could never come.
+    /// Nothing is destroyed for a bench that could not come.
+    async fn check_replaceable(&self, lease: &Lease, slot: &Slot) -> Result<()> {
+        let refuse = |why: String| {
+            Refusal::Conflict(format!("bench {} stays as it is, because no clean one could come: {why}", slot.name))
+        };
         self.require_role(&slot.role).await?;
+        let roles = self.lab.roles();
+        let Wanted { valid, problems } = roles.get(&slot.role).ok_or_else(|| roles.unknown(&slot.role))?;
+        let valid = valid.filter(|_| !lease.require_current || problems.is_none());
+        let (role, _) = valid.ok_or_else(|| refuse(problems.unwrap_or_default()))?;
+        let (mut sites, draining) = (self.sites_for(&role).map_err(refuse)?, self.store.draining().await?);
+        sites.retain(|site, _| {
+            !draining.contains(site) && (lease.slots.len() == 1 || slot.provider.as_ref() == Some(site))
+        });
+        ensure!(!sites.is_empty(), refuse("its provider is draining, or the role runs there no more".into()));
+        Ok(())
+    }
+
+    async fn reset(&self, lease: &Lease, slot: &Slot, bench: BenchId) -> Result<bool> {
+        self.check_replaceable(lease, slot).await?;
         ensure!(
             self.store.reset(lease.id, bench).await?,
             Refusal::Conflict(format!(
