@@ -36,7 +36,8 @@ pub fn measure() -> Result<()> {
     std::env::set_current_dir(&dir)?;
     output(Command::new(BENCHYARD).args(["init", "."]))?;
     std::os::unix::fs::symlink(host.root.path(), "host")?;
-    let forge = json!({ "kind": "gitlab", "url": host.url, "token": { "file": "key" }, "webhook_secret": { "file": "key" } });
+    let forge =
+        json!({ "kind": "gitlab", "url": host.url, "token": { "file": "key" }, "webhook_secret": { "file": "key" } });
     let provider = json!({ "kind": "podman", "capacity": { "cpus": 8 } });
     fs::write("benchyard.yaml", json!({ "forges": { "lab": forge }, "providers": { "here": provider } }).to_string())?;
     fs::write("key", "key")?;
@@ -44,7 +45,11 @@ pub fn measure() -> Result<()> {
     fs::write("lab/images/tiny.yaml", "container: { rootfs: /run/fixtures/tiny/rootfs.tar }")?;
     fs::write("lab/roles/tiny.yaml", "image: tiny\nsize: { memory: 128MiB }\npool: { warm: 1 }")?;
     write_sources(0..size.files, 0)?;
-    sh(&format!("cd host/shop; git repack -adq; git clone -q --bare {}/shop {}/clone", host.url, dir.path().display()))?;
+    sh(&format!(
+        "cd host/shop; git repack -adq; git clone -q --bare {}/shop {}/clone",
+        host.url,
+        dir.path().display()
+    ))?;
     let rows = [webhook(&host, &size)?, idle(&host, &size)?];
     println!("\n| Path | Benchyard | Baseline | Target |\n|---|---|---|---|\n{}", rows.join("\n"));
     Ok(())
@@ -61,7 +66,9 @@ fn noise(seed: impl std::fmt::Debug) -> String {
 /// Commits files of 4 KiB, 50 to a folder, and returns the commit.
 fn write_sources(files: impl Iterator<Item = usize>, round: usize) -> Result<String> {
     for file in files {
-        let line = |line| format!("    let value_{line:02} = compute(context, arguments, \"{:.10}\");\n", noise((file, line, round)));
+        let line = |line| {
+            format!("    let value_{line:02} = compute(context, arguments, \"{:.10}\");\n", noise((file, line, round)))
+        };
         fs::create_dir_all(format!("host/shop/{}", file / 50))?;
         fs::write(format!("host/shop/{}/{file}.rs", file / 50), (0..66).map(line).collect::<String>())?;
     }
@@ -69,7 +76,10 @@ fn write_sources(files: impl Iterator<Item = usize>, round: usize) -> Result<Str
 }
 
 fn write_job(name: &str, event: &str) -> Result<()> {
-    Ok(fs::write(format!("lab/jobs/{name}.yaml"), format!("role: tiny\non: {{ {event} }}\nsteps: [run: echo began-$((1+1))]"))?)
+    Ok(fs::write(
+        format!("lab/jobs/{name}.yaml"),
+        format!("role: tiny\non: {{ {event} }}\nsteps: [run: echo began-$((1+1))]"),
+    )?)
 }
 
 fn serve(watches: usize) -> Result<Server> {
@@ -207,7 +217,8 @@ fn idle(host: &GitHost, size: &Size) -> Result<String> {
     let (started, before) = (Instant::now(), cpu_seconds(&server)?);
     std::thread::sleep(poll);
     let percent = 100.0 * (cpu_seconds(&server)? - before) / started.elapsed().as_secs_f64();
-    let peak = sh(&format!("awk '/^VmHWM/ {{ print $2 }}' /proc/{}/status", server.0.id()))?.parse::<f64>()? * 1024.0 / 1e6;
+    let peak =
+        sh(&format!("awk '/^VmHWM/ {{ print $2 }}' /proc/{}/status", server.0.id()))?.parse::<f64>()? * 1024.0 / 1e6;
     let polls = host.calls("info/refs").len() - polls;
     ensure!(polls >= repositories * 95 / 100, "only {polls} polls");
     ensure!(host.calls("Packages.xz").len() >= 2, "the new index was not read");

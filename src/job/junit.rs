@@ -15,7 +15,10 @@ type Xml = Writer<Vec<u8>>;
 
 /// XML 1.0 can't hold most control characters, not even escaped.
 fn clean(text: &str) -> String {
-    text.replace(|c| matches!(c, '\0'..='\x08' | '\x0b' | '\x0c' | '\x0e'..='\x1f' | '\u{fffe}' | '\u{ffff}'), "\u{fffd}")
+    text.replace(
+        |c| matches!(c, '\0'..='\x08' | '\x0b' | '\x0c' | '\x0e'..='\x1f' | '\u{fffe}' | '\u{ffff}'),
+        "\u{fffd}",
+    )
 }
 
 fn seconds(milliseconds: u64) -> String {
@@ -34,7 +37,12 @@ fn totals(name: &str, tests: &[TestOutcome]) -> [(&'static str, String); 6] {
     ]
 }
 
-fn element(xml: &mut Xml, name: &str, attributes: &[(&str, String)], inner: impl FnOnce(&mut Xml) -> io::Result<()>) -> io::Result<()> {
+fn element(
+    xml: &mut Xml,
+    name: &str,
+    attributes: &[(&str, String)],
+    inner: impl FnOnce(&mut Xml) -> io::Result<()>,
+) -> io::Result<()> {
     let attributes = attributes.iter().map(|(key, value)| (*key, value.as_str()));
     xml.create_element(name).with_attributes(attributes).write_inner_content(inner).map(drop)
 }
@@ -46,7 +54,8 @@ fn remark(xml: &mut Xml, name: &str, message: &str, details: &str) -> io::Result
 }
 
 fn case(xml: &mut Xml, test: &TestOutcome) -> io::Result<()> {
-    let attributes = [("classname", clean(&test.suite)), ("name", clean(&test.name)), ("time", seconds(test.milliseconds.into()))];
+    let attributes =
+        [("classname", clean(&test.suite)), ("name", clean(&test.name)), ("time", seconds(test.milliseconds.into()))];
     let more = &test.more;
     element(xml, "testcase", &attributes, |xml| {
         match test.outcome {
@@ -71,12 +80,16 @@ fn document(name: &str, tests: &[TestOutcome], reason: Option<&str>) -> io::Resu
     xml.write_event(Event::Decl(BytesDecl::new("1.0", Some("UTF-8"), None)))?;
     element(&mut xml, "testsuites", &totals(name, tests), |xml| {
         for suite in tests.chunk_by(|one, next| one.suite == next.suite) {
-            element(xml, "testsuite", &totals(&suite[0].suite, suite), |xml| suite.iter().try_for_each(|test| case(xml, test)))?;
+            element(xml, "testsuite", &totals(&suite[0].suite, suite), |xml| {
+                suite.iter().try_for_each(|test| case(xml, test))
+            })?;
         }
         // Not a made-up test, which would change the counts; but the file must not read as a pass.
         let explained = tests.iter().any(|test| matches!(test.outcome, Outcome::Failed | Outcome::Errored));
         match reason.filter(|_| !explained) {
-            Some(reason) => element(xml, "testsuite", &totals("benchyard", &[]), |xml| remark(xml, "error", reason, "")),
+            Some(reason) => {
+                element(xml, "testsuite", &totals("benchyard", &[]), |xml| remark(xml, "error", reason, ""))
+            }
             None => Ok(()),
         }
     })?;
@@ -87,7 +100,10 @@ fn document(name: &str, tests: &[TestOutcome], reason: Option<&str>) -> io::Resu
 impl Runs {
     pub async fn junit(&self, id: RunId) -> Result<Vec<u8>> {
         let run = self.get(id).await?;
-        ensure!(run.state.is_final(), Refusal::Conflict(format!("run {id} is not over; `benchyard logs --follow {id}` waits for it")));
+        ensure!(
+            run.state.is_final(),
+            Refusal::Conflict(format!("run {id} is not over; `benchyard logs --follow {id}` waits for it"))
+        );
         let (tests, reason) = (self.tests(id).await?, Summary::of(&run)?.reason);
         let name = run.job.unwrap_or(id.to_string());
         Ok(tokio::task::spawn_blocking(move || document(&name, &tests, reason.as_deref())).await??)
@@ -105,10 +121,12 @@ mod tests {
     fn any_test() -> impl Strategy<Value = TestOutcome> {
         let outcome = prop::sample::select(vec![Outcome::Passed, Outcome::Failed, Outcome::Errored, Outcome::Skipped]);
         let text = || "(\\PC|[\\x00-\\x1f<>&\"\u{ffff}]|]]>){0,12}";
-        ("[ab]?", text(), text(), outcome, 0..3u32, any::<u32>()).prop_map(|(suite, name, said, outcome, retries, milliseconds)| {
-            let more = More { retries, message: said.clone(), details: said, attachments: Vec::new() };
-            TestOutcome { suite, name, outcome, milliseconds, more }
-        })
+        ("[ab]?", text(), text(), outcome, 0..3u32, any::<u32>()).prop_map(
+            |(suite, name, said, outcome, retries, milliseconds)| {
+                let more = More { retries, message: said.clone(), details: said, attachments: Vec::new() };
+                TestOutcome { suite, name, outcome, milliseconds, more }
+            },
+        )
     }
 
     proptest! {

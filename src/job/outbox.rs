@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::anyhow;
-use futures_util::{FutureExt, StreamExt};
 use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use reqwest::header::{HeaderMap, RETRY_AFTER};
 use reqwest::{RequestBuilder, StatusCode};
 use tokio::time::{sleep, timeout};
@@ -118,7 +118,8 @@ impl Runs {
     async fn attempt(&self, message: Message) -> String {
         // A panic would leave the destination busy for ever.
         let delivery = AssertUnwindSafe(self.deliver(&message)).catch_unwind();
-        let delivery = delivery.map(|done| done.unwrap_or_else(|_| Err(Undelivered::ForGood(anyhow!("a bug; see the server's log")))));
+        let delivery = delivery
+            .map(|done| done.unwrap_or_else(|_| Err(Undelivered::ForGood(anyhow!("a bug; see the server's log")))));
         let delivered = timeout(ATTEMPT, delivery).await;
         let delivered = delivered.unwrap_or_else(|_| Err(anyhow!("it did not answer within {ATTEMPT:?}").into()));
         let attempt = decide(&message, delivered, Moment::now());

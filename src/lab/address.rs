@@ -92,9 +92,10 @@ impl Address {
             return Address::parse(url);
         }
         let mut path: Vec<&str> = self.path.iter().map(String::as_str).collect();
-        let start = path.iter().rev().fold(self.url.as_str(), |url, part| {
-            url.trim_end_matches('/').strip_suffix(part).unwrap_or_default()
-        });
+        let start = path
+            .iter()
+            .rev()
+            .fold(self.url.as_str(), |url, part| url.trim_end_matches('/').strip_suffix(part).unwrap_or_default());
         for part in url.split('/') {
             match part {
                 "" | "." => {}

@@ -34,7 +34,10 @@ impl Mirror {
         let [committer, author] = [commit.committer(), commit.author()].map(|who| text(who.email_bytes()));
         let email = if committer.starts_with("noreply@") { author } else { committer };
         let summary = text(commit.summary_bytes().unwrap_or_default());
-        Ok((Change { commit: commit.id().to_string(), summary, email }, commit.parent_ids().next().map(|id| id.to_string())))
+        Ok((
+            Change { commit: commit.id().to_string(), summary, email },
+            commit.parent_ids().next().map(|id| id.to_string()),
+        ))
     }
 
     /// The commits that last changed these roles as of `commit`, along first parents, each with its roles.

@@ -162,9 +162,11 @@ impl Repositories {
         bare.signed_in(|repository| {
             let id: Oid = pin.commit.parse()?;
             if repository.find_commit(id).is_err() {
-                bare.download(repository, |refs| Ok(Bare::holders(id, refs))).map_err(|error| match pin.address.is_local() {
-                    true => error,
-                    false => anyhow!("{error:#} (logins, CAs and proxies go under `git` in the server's settings)"),
+                bare.download(repository, |refs| Ok(Bare::holders(id, refs))).map_err(|error| {
+                    match pin.address.is_local() {
+                        true => error,
+                        false => anyhow!("{error:#} (logins, CAs and proxies go under `git` in the server's settings)"),
+                    }
                 })?;
             }
             repository.find_commit(id).ok().context("no branch or tag has this commit; check its id, or push it")?;

@@ -27,7 +27,9 @@ impl Pool {
         // When a version that serves fails its rebuild, the world has changed, and not the role.
         let has_served = |failed: &Snapshot| {
             let mut serving = snapshots.iter().filter(|other| other.state == SnapshotState::Serving);
-            serving.any(|other| (&other.role, &other.version, &other.provider) == (&failed.role, &failed.version, &failed.provider))
+            serving.any(|other| {
+                (&other.role, &other.version, &other.provider) == (&failed.role, &failed.version, &failed.provider)
+            })
         };
         let failed = snapshots.iter().filter(|snapshot| {
             snapshot.state == SnapshotState::Failed && Variant::of(&snapshot.role).is_plain() && !has_served(snapshot)
@@ -36,7 +38,10 @@ impl Pool {
             name: role.clone(),
             version: Some(version.clone()),
             commit: lab_commit.clone(),
-            error: format!("version {version} of role {role} failed on {provider}:\n{}", error.as_deref().unwrap_or_default()),
+            error: format!(
+                "version {version} of role {role} failed on {provider}:\n{}",
+                error.as_deref().unwrap_or_default()
+            ),
         });
         Ok(invalid.chain(failed).collect())
     }

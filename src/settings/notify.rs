@@ -59,7 +59,10 @@ impl Smtp {
             is_name || self.host.parse::<std::net::IpAddr>().is_ok(),
             "`smtp.host` is a host's name or address alone; the port goes in `smtp.port`"
         );
-        ensure!(self.username.is_some() == self.password.is_some(), "`smtp` needs both `username` and `password`, or neither");
+        ensure!(
+            self.username.is_some() == self.password.is_some(),
+            "`smtp` needs both `username` and `password`, or neither"
+        );
         ensure!(
             self.password.is_none() || self.tls() != SmtpTls::None,
             "with `smtp.tls: none` the password would cross the network in the clear; use `starttls` or `implicit`"
@@ -76,7 +79,8 @@ impl TryFrom<String> for Recipient {
     type Error = String;
 
     fn try_from(text: String) -> Result<Recipient, String> {
-        let mistake = |_| format!("`{text}` is not one mail address, such as `qa@example.com` or `QA <qa@example.com>`");
+        let mistake =
+            |_| format!("`{text}` is not one mail address, such as `qa@example.com` or `QA <qa@example.com>`");
         text.parse().map(Recipient).map_err(mistake)
     }
 }

@@ -31,10 +31,16 @@ async fn badge(State(app): State<App>, Path(job): Path<String>, Query(wish): Que
 }
 
 /// A job that is private, broken or unknown gets the same answer, which tells nothing of the lab.
-pub(super) async fn public(State(app): State<App>, Path(file): Path<String>, wish: Query<BadgeWish>) -> Reply<Response> {
+pub(super) async fn public(
+    State(app): State<App>,
+    Path(file): Path<String>,
+    wish: Query<BadgeWish>,
+) -> Reply<Response> {
     let job = file.strip_suffix(".svg").unwrap_or(&file);
     if !app.pool.settings.public_badges.iter().any(|open| open == "*" || open == job) || app.runs.job(job).is_err() {
-        Err(Refusal::NotFound("there is no such badge; `public_badges` in the server's settings names the jobs that have one".into()))?;
+        Err(Refusal::NotFound(
+            "there is no such badge; `public_badges` in the server's settings names the jobs that have one".into(),
+        ))?;
     }
     badge(State(app), Path(job.into()), wish).await
 }

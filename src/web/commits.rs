@@ -34,7 +34,11 @@ async fn approve(State(app): State<App>, _: Admin, caller: Caller, Path(at): Pat
 }
 
 /// What is ignored is answered with 200, because GitLab switches off a webhook that keeps failing.
-pub(super) async fn hook(State(app): State<App>, Path(forge): Path<String>, request: Request) -> Reply<(StatusCode, String)> {
+pub(super) async fn hook(
+    State(app): State<App>,
+    Path(forge): Path<String>,
+    request: Request,
+) -> Reply<(StatusCode, String)> {
     app.runs.hooked_forge(&forge)?;
     let (request, body) = request.into_parts();
     let read = async {
@@ -43,7 +47,9 @@ pub(super) async fn hook(State(app): State<App>, Path(forge): Path<String>, requ
             let piece = piece.map_err(|error| Refusal::Invalid(format!("the body broke off: {error}")))?;
             if body.len() + piece.len() > MAX_BODY {
                 let limit = MAX_BODY >> 20;
-                Err(Refusal::TooLarge(format!("a webhook's body is at most {limit} MiB; the next poll finds the change")))?;
+                Err(Refusal::TooLarge(format!(
+                    "a webhook's body is at most {limit} MiB; the next poll finds the change"
+                )))?;
             }
             body.extend_from_slice(&piece);
             if body.len() > SMALL_BODY && turn.is_none() {

@@ -56,8 +56,13 @@ pub struct MessageFilter {
 
 /// The messages of the last 7 days, newest first
 #[utoipa::path(get, path = "/outbox", params(MessageFilter), responses((status = OK, body = Vec<MessageView>)))]
-async fn list_messages(State(app): State<App>, _: Admin, Query(filter): Query<MessageFilter>) -> Reply<Json<Vec<MessageView>>> {
-    let messages = app.pool.store.messages(filter.undelivered == Some(true), filter.limit.unwrap_or(50).min(1000)).await?;
+async fn list_messages(
+    State(app): State<App>,
+    _: Admin,
+    Query(filter): Query<MessageFilter>,
+) -> Reply<Json<Vec<MessageView>>> {
+    let messages =
+        app.pool.store.messages(filter.undelivered == Some(true), filter.limit.unwrap_or(50).min(1000)).await?;
     Ok(Json(messages.into_iter().map(Into::into).collect()))
 }
 
@@ -85,6 +90,10 @@ async fn retry_message(State(app): State<App>, _: Admin, Path(id): Path<MessageI
 
 /// Queue a test message; a mail destination gets one for each address
 #[utoipa::path(post, path = "/destinations/{name}/test", params(("name" = String, Path)), responses((status = CREATED, body = Vec<MessageId>)))]
-async fn test_destination(State(app): State<App>, _: Admin, Path(name): Path<String>) -> Reply<(StatusCode, Json<Vec<MessageId>>)> {
+async fn test_destination(
+    State(app): State<App>,
+    _: Admin,
+    Path(name): Path<String>,
+) -> Reply<(StatusCode, Json<Vec<MessageId>>)> {
     Ok((StatusCode::CREATED, Json(app.runs.test_destination(&name).await?)))
 }

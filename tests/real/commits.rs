@@ -125,7 +125,8 @@ fn status(host: &GitHost, commit: &str, state: &str) -> crate::git_host::Call {
 #[test]
 fn each_push_that_github_tells_of_starts_one_run() {
     let host = GitHost::start();
-    let [shop, library, inner] = ["qa/private-shop", "qa/private-library", "qa/inner"].map(|path| Work::on(&host, path));
+    let [shop, library, inner] =
+        ["qa/private-shop", "qa/private-library", "qa/inner"].map(|path| Work::on(&host, path));
     library.commit("main", "refs/heads/main", &inner.as_submodule("inner", &format!("{}/qa/inner", host.url)));
     let on = format!(
         "on: {{ push: {{ repo: '{}/qa/private-shop', branches: [main, 'fix/*'], tags: ['v*'], paths: ['!docs/**'], poll: 1h }} }}",
@@ -260,7 +261,11 @@ fn a_forks_request_on_gitlab_gets_nothing_private() {
     let job = format!("{STEPS}checkout: {{ repo: '{}/qa/sub/shop', ref: '{unknown}' }}", host.url);
     yard.push(&[("jobs/shop.yaml", &job)]);
     yard.by("start shop");
-    until("the refusal", || runs(&yard).remove(0), |run| run["reason"].as_str().is_some_and(|why| why.contains("no commit of one")));
+    until(
+        "the refusal",
+        || runs(&yard).remove(0),
+        |run| run["reason"].as_str().is_some_and(|why| why.contains("no commit of one")),
+    );
 }
 
 #[test]

@@ -62,7 +62,8 @@ async fn answer(
     body: Bytes,
 ) -> Response<axum::body::Body> {
     let (path, reply) = (uri.path(), Response::builder());
-    let call = Call { path: path.into(), headers: headers.clone(), body: serde_json::from_slice(&body).unwrap_or_default() };
+    let call =
+        Call { path: path.into(), headers: headers.clone(), body: serde_json::from_slice(&body).unwrap_or_default() };
     record.lock().calls.push(call);
     if path.starts_with("/api/") {
         let answers = &mut record.lock().answers;

@@ -82,8 +82,14 @@ fn a_push_and_a_forks_request_lead_to_runs_and_statuses() {
         "git": { &url: { "username": "qa", "password": { "file": key } } },
         "secrets": { "KEY": { "env": "SERVER_SECRET", "jobs": ["shop"] } },
     });
-    let job = format!("{STEPS}on: {{ push: {{ repo: '{url}/qa/shop.git', branches: [main], pull_requests: true, poll: 7d }} }}");
-    let yard = Yard::with(Flavour::Podman, settings, &[("roles/r.yaml", &tiny("pool: { warm: 1 }")), ("jobs/shop.yaml", &job)]);
+    let job = format!(
+        "{STEPS}on: {{ push: {{ repo: '{url}/qa/shop.git', branches: [main], pull_requests: true, poll: 7d }} }}"
+    );
+    let yard = Yard::with(
+        Flavour::Podman,
+        settings,
+        &[("roles/r.yaml", &tiny("pool: { warm: 1 }")), ("jobs/shop.yaml", &job)],
+    );
     watching(&yard, &["shop"]);
     let config = json!({ "url": format!("{}/hooks/corp", yard.url), "content_type": "json", "secret": SECRET });
     let hook = json!({ "type": "gitea", "active": true, "events": ["push", "pull_request"], "config": config });
@@ -101,9 +107,16 @@ fn a_push_and_a_forks_request_lead_to_runs_and_statuses() {
 
     gitea.call("visitor", "repos/qa/shop/forks", Some(json!({})));
     let proposed = push("visitor", "idea", "proposed");
-    gitea.call("visitor", "repos/qa/shop/pulls", Some(json!({ "title": "Idea", "head": "visitor:idea", "base": "main" })));
+    gitea.call(
+        "visitor",
+        "repos/qa/shop/pulls",
+        Some(json!({ "title": "Idea", "head": "visitor:idea", "base": "main" })),
+    );
     let run = run_of(&yard, &proposed, "queued");
-    assert_eq!(gitea.status(&proposed, "pending")["description"], format!("Waits for an admin: benchyard approve {run}"));
+    assert_eq!(
+        gitea.status(&proposed, "pending")["description"],
+        format!("Waits for an admin: benchyard approve {run}")
+    );
     let tester = yard.by("token create tester").text();
     assert_eq!(yard.request("POST", &format!("/api/v1/runs/{run}/approve"), &tester, None).0, 403);
     assert!(yard.get("leases").as_array().unwrap().is_empty());

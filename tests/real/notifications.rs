@@ -141,7 +141,8 @@ notify: [qa, chat, qa-mial, {{ to: hook, on: [always] }}]",
         both.into_iter().find(|data| data["matrix"]["region"] == "eu").unwrap()
     };
     badge(&yard, "unknown");
-    let [private, unknown] = ["private", "none"].map(|job| yard.request("GET", &format!("/badges/{job}.svg"), "", None));
+    let [private, unknown] =
+        ["private", "none"].map(|job| yard.request("GET", &format!("/badges/{job}.svg"), "", None));
     assert!(private.0 == 404 && private == unknown);
     assert_eq!(yard.request("GET", "/api/v1/jobs/private/badge", &yard.token(), None).0, 200);
     assert!(yard.by("jobs").text().contains("no destination `qa-mial`"));
@@ -183,7 +184,10 @@ notify: [qa, chat, qa-mial, {{ to: hook, on: [always] }}]",
     assert_eq!(yard.by("report --json export.xml").exits(1).json(), yard.get(&format!("runs/{id}"))["tests"]);
     let count = "import sys, junitparser\nxml = junitparser.JUnitXml.fromfile(sys.argv[1])
 for _ in 'declared', 'counted':\n print(xml.tests, xml.failures, xml.errors, xml.skipped); xml.update_statistics()";
-    assert_eq!(run(Command::new("/usr/bin/python3").args(["-c", count]).arg(yard.path("export.xml"))).text(), "4 1 1 1\n4 1 1 1");
+    assert_eq!(
+        run(Command::new("/usr/bin/python3").args(["-c", count]).arg(yard.path("export.xml"))).text(),
+        "4 1 1 1\n4 1 1 1"
+    );
 
     yard.push(&[("results/eu", PASSING)]);
     assert_eq!(start(&yard)["recovered"], true);
@@ -257,7 +261,11 @@ fn a_destination_can_be_tried_and_a_silent_one_holds_up_no_other() {
 fn a_broken_role_change_is_mailed_once_to_its_committer() {
     let smtp = Smtp::start();
     let role = tiny("recipes: [base2]\npool: { warm: 1 }");
-    let files = [("recipes/base2/recipe.yaml", "steps: [{ run: 'true' }]"), ("roles/a.yaml", &role), ("roles/b.yaml", &tiny("recipes: [base2]"))];
+    let files = [
+        ("recipes/base2/recipe.yaml", "steps: [{ run: 'true' }]"),
+        ("roles/a.yaml", &role),
+        ("roles/b.yaml", &tiny("recipes: [base2]")),
+    ];
     let mut yard = Yard::stopped(Flavour::Podman, json!({ "smtp": smtp.settings() }), &files);
     let commit = |yard: &Yard, committer: &str, recipe: &str| {
         fs::write(yard.path("lab/recipes/base2/recipe.yaml"), recipe).unwrap();

@@ -66,7 +66,11 @@ pub fn write(settings: &Settings, copy: &RepoCopy, commit: Oid, submodules: Subm
             ensure!(count <= MAX_SUBMODULES, Refusal::Invalid(format!("it has over {MAX_SUBMODULES} submodules")));
             let folder = part.folder.join(path);
             let copy = archive.submodule(&part.copy, url, commit);
-            parts.push(Part { copy: copy.with_context(|| format!("cannot get submodule {folder:?}"))?, commit, folder });
+            parts.push(Part {
+                copy: copy.with_context(|| format!("cannot get submodule {folder:?}"))?,
+                commit,
+                folder,
+            });
         }
     }
     Ok(archive.tar.into_inner()?.flush()?)
@@ -115,8 +119,11 @@ impl<W: Write> Archive<'_, W> {
             "a fork can't bring in {address}, which is on another host; add it on the default branch first"
         );
         // The host's reason would ask for a login, which a fork is never lent.
-        let fetched = copy.need(commit).inspect_err(|error| tracing::info!("cannot fetch {address} for a fork: {error:#}"));
-        fetched.ok().with_context(|| format!("a fork gets only public submodules, and {address} gives no commit {commit} without a login"))?;
+        let fetched =
+            copy.need(commit).inspect_err(|error| tracing::info!("cannot fetch {address} for a fork: {error:#}"));
+        fetched.ok().with_context(|| {
+            format!("a fork gets only public submodules, and {address} gives no commit {commit} without a login")
+        })?;
         Ok(copy)
     }
 
@@ -204,7 +211,8 @@ mod tests {
         ] {
             let entry = |name| [format!("100644 {name}\0").as_bytes(), blob.as_bytes()].concat();
             let tree = source.odb().unwrap().write(ObjectType::Tree, &names.iter().flat_map(entry).collect::<Vec<_>>());
-            let commit = source.commit(None, &who, &who, "odd", &source.find_tree(tree.unwrap()).unwrap(), &[]).unwrap();
+            let commit =
+                source.commit(None, &who, &who, "odd", &source.find_tree(tree.unwrap()).unwrap(), &[]).unwrap();
             source.reference("refs/heads/main", commit, true, "").unwrap();
             let error = write(&settings, &copy, commit, Submodules::All, io::sink()).unwrap_err();
             assert!(error.is::<Refusal>() && error.to_string().contains(why), "{names:?}: {error:#}");

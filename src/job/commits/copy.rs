@@ -44,7 +44,10 @@ impl RepoCopy {
     }
 
     /// All other methods block.
-    pub async fn blocking<T: Send + 'static>(&self, work: impl FnOnce(&RepoCopy) -> Result<T> + Send + 'static) -> Result<T> {
+    pub async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&RepoCopy) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let copy = self.clone();
         tokio::task::spawn_blocking(move || work(&copy)).await?
     }
@@ -110,7 +113,8 @@ impl RepoCopy {
         let mut listing = self.download(|refs| refs.iter().filter(|(name, _)| is_wanted(name)).cloned().collect())?;
         listing.retain(|name, _| is_own(name));
         // A branch that is named like a commit must not stand in for it.
-        let named = names.iter().find_map(|name| listing.get_key_value(name)).filter(|_| !is_id || reference.len() < 40);
+        let named =
+            names.iter().find_map(|name| listing.get_key_value(name)).filter(|_| !is_id || reference.len() < 40);
         if let Some((name, id)) = named {
             return Ok((name.clone(), *id));
         }

@@ -120,7 +120,8 @@ mod tests {
     #[test]
     fn a_listing_is_read_whole_or_not_at_all() {
         let [one, two] = ["1", "2"].map(|digit| digit.repeat(40));
-        let lines = [format!("{one} HEAD\0thin-pack\n"), format!("{two} refs/tags/v1\n"), format!("{one} refs/tags/v1^{{}}")];
+        let lines =
+            [format!("{one} HEAD\0thin-pack\n"), format!("{two} refs/tags/v1\n"), format!("{one} refs/tags/v1^{{}}")];
         let packets: String = lines.iter().map(|line| format!("{:04x}{line}", line.len() + 4)).collect();
         let whole = format!("001e# service=git-upload-pack\n0000{packets}0000");
         let listing = peeled(&advertised(whole.as_bytes()).unwrap());

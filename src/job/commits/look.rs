@@ -152,7 +152,8 @@ impl Look<'_> {
         if concerned.iter().any(|push| !push.paths.is_empty())
             && let Some(paths) = self.changed_paths(&change, id).await?
         {
-            concerned.retain(|push| push.paths.is_empty() || paths.iter().map(String::as_str).any(push.paths.matcher()));
+            concerned
+                .retain(|push| push.paths.is_empty() || paths.iter().map(String::as_str).any(push.paths.matcher()));
         }
         let Some(push) = concerned.first() else { return Ok(stored) };
         let fork = change.kind == Kind::Request && request.is_none_or(|request| request.fork);

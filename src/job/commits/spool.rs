@@ -40,7 +40,8 @@ pub fn open(folder: &Path) -> io::Result<(impl Write + Send + use<>, impl AsyncR
     let pieces = stream::try_unfold((file.clone(), lengths, 0), |(file, mut lengths, offset)| async move {
         let Some(length) = lengths.recv().await else { return io::Result::Ok(None) };
         let (from, mut piece) = (file.clone(), vec![0; length]);
-        let piece = tokio::task::spawn_blocking(move || from.read_exact_at(&mut piece, offset).map(|()| piece)).await??;
+        let piece =
+            tokio::task::spawn_blocking(move || from.read_exact_at(&mut piece, offset).map(|()| piece)).await??;
         Ok(Some((Bytes::from(piece), (file, lengths, offset + length as u64))))
     });
     Ok((BufWriter::with_capacity(PIECE, Writer { file, written }), StreamReader::new(Box::pin(pieces))))

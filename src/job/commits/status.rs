@@ -88,9 +88,9 @@ fn judge(kind: ForgeKind, answer: &Answer) -> Result<(), Undelivered> {
         {
             Err(Undelivered::Throttled(error, pause))
         }
-        (Err(Undelivered::ForGood(error)), _, 401 | 403 | 404) => {
-            Err(Undelivered::ForGood(anyhow!("{error}; check that the forge's `token` may set this repository's statuses")))
-        }
+        (Err(Undelivered::ForGood(error)), _, 401 | 403 | 404) => Err(Undelivered::ForGood(anyhow!(
+            "{error}; check that the forge's `token` may set this repository's statuses"
+        ))),
         (judged, ..) => judged,
     }
 }

@@ -151,7 +151,9 @@ impl Runs {
         let is_wanted = |repository: &String, watcher: &Watcher| {
             wanted.get(repository).is_some_and(|(address, _)| *address == watcher.address)
         };
-        watchers.extract_if(|repository, watcher| !is_wanted(repository, watcher)).for_each(|(_, old)| old.stop.cancel());
+        watchers
+            .extract_if(|repository, watcher| !is_wanted(repository, watcher))
+            .for_each(|(_, old)| old.stop.cancel());
         for (repository, (address, jobs)) in wanted {
             let start = || {
                 let (watcher, runs) = (Arc::new(Watcher::new(address)), self.clone());

@@ -23,7 +23,7 @@ pub struct Changes {
     parameters: Vec<Difference>,
     /// Their versions.
     roles: Vec<Difference>,
-    /// The first few, of those that the roles installed.
+    /// The first few.
     bench_packages: Vec<Difference>,
     bench_package_count: usize,
 }
@@ -42,7 +42,8 @@ impl Difference {
 
     fn all(from: &BTreeMap<String, String>, to: &BTreeMap<String, String>) -> Vec<Difference> {
         let names: BTreeSet<_> = from.keys().chain(to.keys()).collect();
-        let differs = |name: &String| Difference::of(name, from.get(name).map(String::as_str), to.get(name).map(String::as_str));
+        let differs =
+            |name: &String| Difference::of(name, from.get(name).map(String::as_str), to.get(name).map(String::as_str));
         names.into_iter().filter_map(differs).collect()
     }
 
@@ -86,12 +87,17 @@ impl Runs {
             None => Default::default(),
         };
         let (mut roles, mut packages) = (BTreeSet::new(), BTreeSet::new());
-        for (then, now) in self.slots(&passed).await?.iter().zip(&self.slots(run).await?) {
-            let Some((old, new)) = then.snapshot.zip(now.snapshot).filter(|(old, new)| old != new) else { continue };
+        let (before, after) = (self.slots(&passed).await?, self.slots(run).await?);
+        for (slot, (then, now)) in before.iter().zip(&after).enumerate() {
+            let Some((old, new)) = then.snapshot.zip(now.snapshot) else { continue };
             roles.extend(Difference::of(&now.role, then.version.as_deref(), now.version.as_deref()));
-            if let Some((old, new)) = store.packages(old).await?.zip(store.packages(new).await?) {
-                packages.extend(Difference::all(&versions(&old), &versions(&new)));
-            }
+            let after_steps = |run| std::fs::read_to_string(self.folders.packages(run, slot)).ok();
+            // A run that broke off has no list; both are then compared as they began.
+            let lists = match after_steps(last_pass).zip(after_steps(run.id)) {
+                None => store.packages(old).await?.zip(store.packages(new).await?),
+                both => both,
+            };
+            packages.extend(lists.iter().flat_map(|(old, new)| Difference::all(&versions(old), &versions(new))));
         }
         let package = then.package.zip(now.package);
         Ok(Some(Changes {
@@ -111,16 +117,22 @@ impl Runs {
 impl Changes {
     pub fn describe(&self, text: &mut Text) {
         let short = |id: &Option<String>| format!("{:.12}", id.as_deref().unwrap_or_default());
-        let commit = self.commit.iter().map(|commit| format!("commit {} -> {}", short(&commit.from), short(&commit.to)));
+        let commit =
+            self.commit.iter().map(|commit| format!("commit {} -> {}", short(&commit.from), short(&commit.to)));
         let others = [("package", self.package.as_slice()), ("parameter", &self.parameters), ("role", &self.roles)];
-        let others = others.into_iter().flat_map(|(kind, all)| all.iter().map(move |one| format!("{kind} {}", one.words())));
+        let others =
+            others.into_iter().flat_map(|(kind, all)| all.iter().map(move |one| format!("{kind} {}", one.words())));
         let mut lines: Vec<_> = commit.chain(others).collect();
         if lines.is_empty() && self.bench_packages.is_empty() {
             lines.push("no commit, package or role has changed".into());
         }
         text.say_with(format!("Since the last pass, {}:", self.run), lines);
         text.list("Commits:", self.commits.iter().cloned(), self.commit_count);
-        text.list("Packages on the bench:", self.bench_packages.iter().map(Difference::words), self.bench_package_count);
+        text.list(
+            "Packages on the bench:",
+            self.bench_packages.iter().map(Difference::words),
+            self.bench_package_count,
+        );
     }
 }
 
@@ -133,8 +145,7 @@ mod tests {
         let old = versions("libc6:amd64=2.36-9\nsame=1\ngone=1\nkernel=5\nca-certificates-2024-r0\n");
         let new = versions("libc6:amd64=2.36-10\nsame=1\nnew=1:2\nkernel=5\nkernel=6\nca-certificates-2025-r1\n");
         let said: Vec<_> = Difference::all(&old, &new).iter().map(Difference::words).collect();
-        let expected =
-            "ca-certificates 2024-r0 -> 2025-r1; gone 1 (gone); kernel 5 -> 5, 6; libc6:amd64 2.36-9 -> 2.36-10; new 1:2 (new)";
+        let expected = "ca-certificates 2024-r0 -> 2025-r1; gone 1 (gone); kernel 5 -> 5, 6; libc6:amd64 2.36-9 -> 2.36-10; new 1:2 (new)";
         assert_eq!(said.join("; "), expected);
     }
 }

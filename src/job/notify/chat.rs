@@ -38,7 +38,10 @@ mod tests {
         text.list("Failed tests:", vec![format!("``` <!channel> {}", "&".repeat(200)); 50], 70);
         for message in [slack(&text), mattermost(&text)] {
             let message = message["text"].as_str().unwrap();
-            assert!(message.starts_with("`a' @all`\n```\nFailed tests:\n  ''' ") && message.ends_with(" more\n```"), "{message}");
+            assert!(
+                message.starts_with("`a' @all`\n```\nFailed tests:\n  ''' ") && message.ends_with(" more\n```"),
+                "{message}"
+            );
             assert_eq!(message.matches('`').count(), 8);
             assert!(!message.contains("<!") && message.chars().count() < 4000, "{message}");
         }

@@ -1,8 +1,8 @@
 //! Mail over SMTP.
 
 use anyhow::{Context, Result, anyhow};
-use lettre::message::header::{ContentType, HeaderName, HeaderValue};
 use lettre::message::Mailbox;
+use lettre::message::header::{ContentType, HeaderName, HeaderValue};
 use lettre::transport::smtp::client::{Certificate, Tls, TlsParameters};
 use lettre::transport::smtp::extension::ClientId;
 use lettre::{AsyncSmtpTransport, AsyncTransport, Tokio1Executor};
@@ -33,7 +33,8 @@ fn transport(smtp: &Smtp) -> Result<AsyncSmtpTransport<Tokio1Executor>> {
         let mut trust = TlsParameters::builder(smtp.host.clone());
         if let Some(ca) = &smtp.ca {
             let read = || anyhow::Ok(Certificate::from_pem(&std::fs::read(ca)?)?);
-            trust = trust.add_root_certificate(read().with_context(|| format!("cannot use {} as `smtp.ca`", ca.display()))?);
+            trust = trust
+                .add_root_certificate(read().with_context(|| format!("cannot use {} as `smtp.ca`", ca.display()))?);
         }
         anyhow::Ok(trust.build()?)
     };

@@ -57,10 +57,15 @@ impl Runs {
     /// An unknown destination gets one too, which then fails where admins look.
     fn messages(&self, destination: &str, topic: &str, about: &str, notice: &Notice) -> Result<Vec<NewMessage>> {
         let recipients = match self.pool.settings.notify.get(destination) {
-            Some(known) if known.kind == DestinationKind::Mail => known.to.iter().map(|to| Some(to.0.to_string())).collect(),
+            Some(known) if known.kind == DestinationKind::Mail => {
+                known.to.iter().map(|to| Some(to.0.to_string())).collect()
+            }
             _ => vec![None],
         };
-        recipients.into_iter().map(|to| Letter { to, notice: notice.clone() }.message(destination, topic, about)).collect()
+        recipients
+            .into_iter()
+            .map(|to| Letter { to, notice: notice.clone() }.message(destination, topic, about))
+            .collect()
     }
 
     pub async fn test_destination(&self, name: &str) -> Result<Vec<MessageId>> {
@@ -99,7 +104,9 @@ impl Runs {
         match (destination.map_or(DestinationKind::Mail, |destination| destination.kind), to) {
             (DestinationKind::Slack, _) => post(chat::slack(&text)).await,
             (DestinationKind::Mattermost, _) => post(chat::mattermost(&text)).await,
-            (DestinationKind::Webhook, _) => post(json!({ "type": event, "timestamp": message.created_at, "data": data })).await,
+            (DestinationKind::Webhook, _) => {
+                post(json!({ "type": event, "timestamp": message.created_at, "data": data })).await
+            }
             (DestinationKind::Mail, to) => {
                 let changed = "the settings for mail have changed since it was queued";
                 let (smtp, to) = settings.smtp.as_ref().zip(to).context(changed).map_err(Undelivered::ForGood)?;

@@ -43,7 +43,10 @@ impl BrokenChange {
         }
         text.say("A role's last working version keeps serving. A failed build is retried, in case its cause lies outside the lab.");
         let logs = roles.iter().take(1).map(|role| format!("benchyard logs {role}"));
-        text.say_with("To see what is broken now, and the log of the latest build:", ["benchyard pools".into()].into_iter().chain(logs));
+        text.say_with(
+            "To see what is broken now, and the log of the latest build:",
+            ["benchyard pools".into()].into_iter().chain(logs),
+        );
         text
     }
 }

@@ -94,9 +94,11 @@ impl Runs {
             NotifyOn::Recovery => recovered,
             NotifyOn::Always => true,
         };
-        let told: BTreeSet<_> = job.notify.iter().filter(|notify| notify.on.iter().any(is_met)).map(|notify| &notify.to).collect();
+        let told: BTreeSet<_> =
+            job.notify.iter().filter(|notify| notify.on.iter().any(is_met)).map(|notify| &notify.to).collect();
         let notice = Notice::Verdict(Verdict { run: run.id, recovered, last_pass: before.last_pass });
-        let (topic, about) = (format!("{} {}", job.name, run.cell), format!("{} {}", run.id, title(run, &cause, recovered)));
+        let (topic, about) =
+            (format!("{} {}", job.name, run.cell), format!("{} {}", run.id, title(run, &cause, recovered)));
         for destination in told {
             for message in self.messages(destination, &topic, &about, &notice)? {
                 store.enqueue(tx, &message).await?;
@@ -108,7 +110,8 @@ impl Runs {
     pub(super) async fn report(&self, verdict: &Verdict) -> Result<Report> {
         let run = self.get(verdict.run).await?;
         let (summary, cause) = (Summary::of(&run)?, Cause::of(&run)?.context("it is no job's run")?);
-        let tests = if summary.tests.failed + summary.tests.errored > 0 { self.tests(run.id).await? } else { Vec::new() };
+        let tests =
+            if summary.tests.failed + summary.tests.errored > 0 { self.tests(run.id).await? } else { Vec::new() };
         let failed = tests.into_iter().filter(|test| matches!(test.outcome, Outcome::Failed | Outcome::Errored));
         let failed = failed.map(|test| FailedTest { suite: test.suite, name: test.name, message: test.more.message });
         let since_last_pass = match verdict.last_pass {
@@ -143,7 +146,8 @@ impl Report {
         let counts = (self.tests.total > 0).then(|| self.tests.to_string());
         text.say_with(heading, reason.chain(counts).chain(self.notes.iter().cloned()));
         let failed = self.failed_tests.iter().map(|FailedTest { suite, name, message }| {
-            let (within, because) = (if suite.is_empty() { "" } else { " > " }, if message.is_empty() { "" } else { ": " });
+            let (within, because) =
+                (if suite.is_empty() { "" } else { " > " }, if message.is_empty() { "" } else { ": " });
             format!("{suite}{within}{name}{because}{message}")
         });
         text.list("Failed tests:", failed, (self.tests.failed + self.tests.errored) as usize);
