@@ -32,8 +32,7 @@ pub fn measure() -> Result<()> {
         true => Size { rounds: 5, files: 200, repositories: 50, stanzas: 1000, poll: Duration::from_secs(10) },
         false => Size { rounds: 21, files: 2000, repositories: 1000, stanzas: 63_000, poll: Duration::from_mins(5) },
     };
-    let (dir, host) = (tempfile::tempdir()?, GitHost::start());
-    std::env::set_current_dir(&dir)?;
+    let host = GitHost::start();
     output(Command::new(BENCHYARD).args(["init", "."]))?;
     std::os::unix::fs::symlink(host.root.path(), "host")?;
     let forge =
@@ -45,11 +44,7 @@ pub fn measure() -> Result<()> {
     fs::write("lab/images/tiny.yaml", "container: { rootfs: /run/fixtures/tiny/rootfs.tar }")?;
     fs::write("lab/roles/tiny.yaml", "image: tiny\nsize: { memory: 128MiB }\npool: { warm: 1 }")?;
     write_sources(0..size.files, 0)?;
-    sh(&format!(
-        "cd host/shop; git repack -adq; git clone -q --bare {}/shop {}/clone",
-        host.url,
-        dir.path().display()
-    ))?;
+    sh(&format!("git -C host/shop repack -adq; git clone -q --bare {}/shop clone", host.url))?;
     let rows = [webhook(&host, &size)?, idle(&host, &size)?];
     println!("\n| Path | Benchyard | Baseline | Target |\n|---|---|---|---|\n{}", rows.join("\n"));
     Ok(())
@@ -84,7 +79,7 @@ fn write_job(name: &str, event: &str) -> Result<()> {
 
 fn serve(watches: usize) -> Result<Server> {
     commit()?;
-    let server = Server(Command::new(BENCHYARD).arg("serve").stderr(fs::File::create("server.log")?).spawn()?);
+    let server = Server::start()?;
     wait("the first looks", || Ok(fs::read_to_string("server.log")?.matches("now watches http").count() >= watches))?;
     server.at_rest(1)?;
     Ok(server)

@@ -22,6 +22,9 @@ impl Runs {
         if let (Some(checkout), None) = (&job.checkout, &cause.commit) {
             cause.commit = Some(self.resolve(checkout).await?);
         }
+        if cause.package.is_none() {
+            cause.package = self.packages.newest(job).await?;
+        }
         Ok(cause)
     }
 
@@ -31,7 +34,7 @@ impl Runs {
     }
 
     /// The process of an `install` step. Its variables and masks are added to the step's. May be repeated.
-    pub(super) async fn install(&self, _guest: &Guest, _job: &Job, _cause: &Cause, _names: &[String]) -> Result<Spec> {
-        bail!("this server cannot install packages")
+    pub(super) async fn install(&self, guest: &Guest, job: &Job, cause: &Cause, names: &[String]) -> Result<Spec> {
+        self.packages.install(guest, job, cause, names).await
     }
 }
