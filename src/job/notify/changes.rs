@@ -23,7 +23,7 @@ pub struct Changes {
     parameters: Vec<Difference>,
     /// Their versions.
     roles: Vec<Difference>,
-    /// The first few, of those that the roles installed.
+    /// The first few.
     bench_packages: Vec<Difference>,
     bench_package_count: usize,
 }
@@ -87,12 +87,17 @@ impl Runs {
             None => Default::default(),
         };
         let (mut roles, mut packages) = (BTreeSet::new(), BTreeSet::new());
-        for (then, now) in self.slots(&passed).await?.iter().zip(&self.slots(run).await?) {
-            let Some((old, new)) = then.snapshot.zip(now.snapshot).filter(|(old, new)| old != new) else { continue };
+        let (before, after) = (self.slots(&passed).await?, self.slots(run).await?);
+        for (slot, (then, now)) in before.iter().zip(&after).enumerate() {
+            let Some((old, new)) = then.snapshot.zip(now.snapshot) else { continue };
             roles.extend(Difference::of(&now.role, then.version.as_deref(), now.version.as_deref()));
-            if let Some((old, new)) = store.packages(old).await?.zip(store.packages(new).await?) {
-                packages.extend(Difference::all(&versions(&old), &versions(&new)));
-            }
+            let after_steps = |run| std::fs::read_to_string(self.folders.packages(run, slot)).ok();
+            // A run that broke off has no list; both are then compared as they began.
+            let lists = match after_steps(last_pass).zip(after_steps(run.id)) {
+                None => store.packages(old).await?.zip(store.packages(new).await?),
+                both => both,
+            };
+            packages.extend(lists.iter().flat_map(|(old, new)| Difference::all(&versions(old), &versions(new))));
         }
         let package = then.package.zip(now.package);
         Ok(Some(Changes {
