@@ -13,8 +13,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-
-
 const BENCHYARD: &str = env!("CARGO_BIN_EXE_benchyard");
 
 /// The path, our sample, the baseline, its sample, the unit, and the ratio to reach.
@@ -81,7 +79,7 @@ impl Server {
     }
 
     /// Waits until there are just `warm` benches, all warm.
-fn at_rest(&self, warm: usize) -> Result<()> {
+    fn at_rest(&self, warm: usize) -> Result<()> {
         for _ in 0..3000 {
             let benches: Vec<Value> = self
                 .by("benches --json")
@@ -91,12 +89,11 @@ fn at_rest(&self, warm: usize) -> Result<()> {
                 .unwrap_or(vec![Value::Null]);
             if benches.len() == warm && benches.iter().all(|bench| bench["state"] == "warm") {
                 return Ok(());
-}
+            }
             std::thread::sleep(Duration::from_millis(200));
         }
         anyhow::bail!("the pools did not come to rest:\n{}", self.by("pools")?)
     }
-
 }
 
 impl Drop for Server {

@@ -79,8 +79,8 @@ pub fn measure() -> Result<Vec<Row>> {
     let restored_memory = Sample::of(1, |_| baseline.restored_memory())?;
     let ansible = Sample::of(1, |_| baseline.playbook())?;
 
-println!("Guests run {}.", if baseline.kvm { "under KVM" } else { "emulated" });
-Ok(vec![
+    println!("Guests run {}.", if baseline.kvm { "under KVM" } else { "emulated" });
+    Ok(vec![
         ("`run -- true`, warm pool", warm, "`ssh true`", ssh, "s", 4),
         ("`run -- true`, empty pool", empty, "boot, then `ssh true`", boot, "s", 25),
         ("30-step recipe", recipe, "Ansible, pipelining", ansible, "s", 30),

@@ -88,7 +88,7 @@ mod tests {
     fn the_oldest_go_until_both_limits_hold() {
         let excess = |text: &str, total| {
             let retention: Retention = crate::yaml::parse("settings", text.as_bytes()).unwrap();
-            let item = |days| Unused { what: days, unused_for: Duration::from_secs(days * 86_400), size: 10 };
+            let item = |days: u64| Unused { what: days, unused_for: Duration::from_secs(days * 86_400), size: 10 };
             retention.artifacts.excess([2, 40, 1, 3].map(item).into(), total)
         };
         assert_eq!(excess("{}", 40), [40]);

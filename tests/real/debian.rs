@@ -92,12 +92,12 @@ fn apt_and_dnf_install_exact_versions_once() {
     let words: Vec<_> = outcomes(&yard, "r").iter().map(|step| step.split(' ').next().unwrap().to_owned()).collect();
     assert_eq!(words, ["changed", "unchanged", "changed", "changed", "unchanged"]);
     yard.by("run typo -- true").exits(125).says("Unable to locate package helo");
+    packages::apt_and_dnf_install_what_was_published(&yard, &private, "base", "r");
     for (role, command) in
         [("base", "id tester"), ("python", "python3 -m venv /tmp/v"), ("postgres", "psql test -c 'CREATE TABLE t ()'")]
     {
         yard.by(&format!("run {role} -- {command}")).exits(0);
     }
-    packages::apt_and_dnf_install_what_was_published(&yard, &private, "base", "r");
 }
 
 #[test]

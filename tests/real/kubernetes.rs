@@ -39,19 +39,27 @@ fn a_pod_is_unprivileged_and_as_the_settings_say_and_outlives_the_api_server() {
     let class = json!({ "apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": { "name": "plain" }, "handler": "runc" });
     let set_up = "kubectl label node lab pool=benches; kubectl taint node lab benches=only:NoSchedule";
     cluster.sh(&format!("{set_up}; echo '{class}' | kubectl create --validate=false --filename -")).exits(0);
-    
+
     // With the credentials that a pod would be given.
     let mount = "/var/run/secrets/kubernetes.io/serviceaccount";
     let give = format!(
         "mkdir -p {mount}; kubectl create token benchyard | tr -d '\\n' > {mount}/token; cp lab/state/pki/ca.crt {mount}; printf benches > {mount}/namespace
         kubectl get node lab --output 'jsonpath={{.status.addresses[0].address}}'"
     );
-    let inside = [("KUBERNETES_SERVICE_HOST", &*cluster.sh(&give).text()), ("KUBERNETES_SERVICE_PORT", "6443"), ("KUBECONFIG", "/none")];
-    let mut settings: serde_json::Value = serde_json::from_slice(&std::fs::read(yard.path("benchyard.yaml")).unwrap()).unwrap();
+    let inside = [
+        ("KUBERNETES_SERVICE_HOST", &*cluster.sh(&give).text()),
+        ("KUBERNETES_SERVICE_PORT", "6443"),
+        ("KUBECONFIG", "/none"),
+    ];
+    let mut settings: serde_json::Value =
+        serde_json::from_slice(&std::fs::read(yard.path("benchyard.yaml")).unwrap()).unwrap();
     settings["providers"]["here"].as_object_mut().unwrap().retain(|key, _| key != "kubeconfig" && key != "namespace");
     std::fs::write(yard.path("inside.yaml"), settings.to_string()).unwrap();
     let doctor = run(yard.local().args(["doctor", "--config", "inside.yaml"]).envs(inside)).text();
-    assert!(doctor.contains("namespace benches") && doctor.contains("a container starts, and its agent answers"), "{doctor}");
+    assert!(
+        doctor.contains("namespace benches") && doctor.contains("a container starts, and its agent answers"),
+        "{doctor}"
+    );
     yard.serve();
 
     let cluster = yard.cluster.as_ref().unwrap();

@@ -16,7 +16,6 @@ fn server_says(yard: &Yard, text: &str) {
 fn log_of_passed(yard: &Yard, run: &Value) -> String {
     let (_, log) =
         yard.request("GET", &format!("/api/v1/runs/{}/log", run["id"].as_str().unwrap()), &yard.token(), None);
-    eprintln!("{run}\n{log}"); // DEBUG
     assert_eq!(run["state"], "passed", "{run:#}\n{log}");
     log
 }
