@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::attempt::Secrets;
 use super::drive::Driver;
-use super::{Cause, OVERHEAD, Order, Runs};
+use super::{Cause, JOBS_USER, OVERHEAD, Order, Runs};
 use crate::lab::{Job, JobPriority, Variant};
 use crate::moment::Moment;
 use crate::pool::{LeaseRequest, Refusal, Waiting};
@@ -16,13 +16,19 @@ use crate::store::{Lease, NewLease, Priority, Run, Snapshot, Token};
 const RECHECK: Duration = Duration::from_secs(30);
 
 /// Whom a job leases as.
-pub(super) fn token_of(job: &Job) -> Token {
+pub fn token_of(job: &Job) -> Token {
     let priority = match job.priority {
         JobPriority::Low => Priority::Low,
         JobPriority::Normal => Priority::Normal,
         JobPriority::High => Priority::High,
     };
-    Token { name: format!("job:{}", job.name), user: "jobs".into(), admin: false, priority, created_at: Moment::now() }
+    Token {
+        name: format!("job:{}", job.name),
+        user: JOBS_USER.into(),
+        admin: false,
+        priority,
+        created_at: Moment::now(),
+    }
 }
 
 impl Runs {

@@ -41,6 +41,7 @@ use tokio::sync::watch::Sender;
 use crate::ids::RunId;
 use crate::pool::{LeaseRequest, Pool, Refusal, Signals};
 use crate::store::{Lease, LeaseState, Run, RunState, Token};
+pub use admit::token_of;
 pub use cause::{Cause, Commit, Event, Package, Upstream};
 pub use folder::{RunFile, RunFolders, inside};
 pub use outcomes::TestOutcome;
@@ -49,6 +50,9 @@ pub use queue::Observation;
 pub use request::{Order, RunRequest, check_command};
 pub use status::JobStatus;
 pub use verdict::{ERRORED, Summary};
+
+/// Owns the leases of all jobs.
+pub const JOBS_USER: &str = "jobs";
 
 /// Where uploads go and commands start.
 pub const WORK: &str = "/work";

@@ -43,11 +43,14 @@ impl Wanted {
     }
 }
 
+/// With the time when it was read.
+type OtherCommit = (Arc<Catalog>, Moment);
+
 pub struct Roles {
     pub catalog: Catalog,
     pub named: BTreeMap<String, Wanted>,
-    /// The other commits that leases have asked for, by their short ids, and when each was read.
-    pub others: Arc<Mutex<HashMap<String, (Arc<Catalog>, Moment)>>>,
+    /// The other commits that leases have asked for, by their short ids.
+    pub others: Arc<Mutex<HashMap<String, OtherCommit>>>,
 }
 
 impl Roles {

@@ -12,6 +12,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::{App, Error, Reply};
+use crate::job::{JOBS_USER, token_of};
 use crate::moment::Moment;
 use crate::pool::Refusal;
 use crate::store::{Holder, LeaseState, Priority, Token};
@@ -102,6 +103,11 @@ async fn create_token(
     if !plain(&token.name) || !plain(&token.user) {
         Err(Refusal::Invalid("a token's or user's name is up to 64 letters, digits, `-`, `_`, `.` and `@`".into()))?;
     }
+    if token.user == JOBS_USER {
+        Err(Refusal::Invalid(format!(
+            "user `{JOBS_USER}` owns the benches of all jobs, with their secrets; choose another name"
+        )))?;
+    }
     let taken =
         || Refusal::Conflict(format!("there is a token {} already; revoke it, or choose another name", token.name));
     let secret = app.pool.store.add_token(&token).await?.ok_or_else(taken)?;
@@ -166,7 +172,8 @@ async fn list_quotas(State(app): State<App>) -> Reply<Json<Vec<QuotaView>>> {
 /// Set or remove a quota; no lease ends for it
 #[utoipa::path(put, path = "/quotas", responses((status = NO_CONTENT)))]
 async fn set_quota(State(app): State<App>, _: Admin, Json(wish): Json<QuotaWish>) -> Reply<StatusCode> {
-    let tokens = app.pool.store.tokens().await?;
+    let mut tokens = app.pool.store.tokens().await?;
+    tokens.extend(app.runs.jobs().iter().map(|job| token_of(job)));
     let known = tokens.iter().any(|token| Holder::both(&token.user, &token.name).contains(&wish.holder));
     // A misspelt name would limit nobody.
     if !known && wish.holder != Holder::EachUser && wish.benches.is_some() {

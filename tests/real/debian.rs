@@ -2,9 +2,12 @@
 
 use std::path::Path;
 
+use serde_json::json;
+
 use crate::packages;
 use crate::publisher::Publisher;
 use crate::recipes::outcomes;
+use crate::smtp::Smtp;
 use crate::support::fixture;
 use crate::yard::{Flavour, Yard};
 
@@ -12,7 +15,9 @@ const WEB: &str = include_str!("../../roles/web.yaml");
 
 on!(the_starter_lab_does_the_main_job: Libvirt, Podman, Rootless);
 fn the_starter_lab_does_the_main_job(flavour: Flavour) {
-    let yard = Yard::start(flavour, &[("roles/web.yaml", WEB)]);
+    let smtp = Smtp::start();
+    let settings = json!({ "smtp": smtp.settings(), "notify": { "qa": { "kind": "mail", "to": ["qa@example.com"] } } });
+    let yard = Yard::with(flavour, settings, &[("roles/web.yaml", WEB)]);
     let tests = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples/shop-tests");
     let line = format!("run web --wait 1h --upload {} --results 'reports/*.xml' -- python3 -m pytest", tests.display());
     // The tests write to the database, so a second pass shows a clean bench.
@@ -53,6 +58,9 @@ fn the_starter_lab_does_the_main_job(flavour: Flavour) {
         assert_eq!(look(), before);
         assert!(yard.by("console pair-web").text().contains("reboot: Power down"));
         yard.by("release pair").exits(0);
+
+        packages::a_new_deb_is_installed(&yard, "web", "notify: [{ to: qa, on: [always] }]");
+        smtp.mail("deb passed").says("shop 1.10+git1-1");
     } else {
         yard.push(&[("roles/web.yaml", &WEB.replace("Welcome to the shop", "Sale"))]);
         assert_eq!(yard.by("run web --require-current -- curl -s localhost").text(), r#"{"greeting": "Sale"}"#);

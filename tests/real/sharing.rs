@@ -65,6 +65,11 @@ fn a_token_has_its_users_leases_its_priority_and_its_quota() {
     with(&ci, "lease r --priority normal").exits(1).says("so high a priority");
 
     yard.by("quota user:qb 1").exits(1).says("there is no user qb");
+    yard.push(&[("jobs/j.yaml", "role: r\nsteps: [run: 'true']")]);
+    yard.by("token create jobs").exits(1).says("owns the benches of all jobs");
+    yard.by("quota token:job:j 0").exits(0);
+    yard.by("start j --follow").exits(125).says("the quota of token job:j is 0");
+    yard.by("quota token:job:j none").exits(0);
     yard.by("quota 'user:*' 2").exits(0);
     assert_eq!(
         yard.by("quota token:laptop 1 --json").json()[1],
