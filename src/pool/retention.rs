@@ -1,12 +1,13 @@
 //! Gives up the snapshots that nobody uses. A role's next lease then builds it anew.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
 use anyhow::Result;
 use tracing::info;
 
-use super::Pool;
 use super::site::{in_time, origin_of};
+use super::{Pool, Site};
 use crate::ids::SnapshotId;
 use crate::moment::Moment;
 use crate::provider::{Owner, Part};
@@ -15,6 +16,17 @@ use crate::store::{Snapshot, SnapshotState};
 
 /// Snapshots are immutable, so each is measured once.
 pub type SnapshotSizes = HashMap<SnapshotId, u64>;
+
+async fn measure(site: &Site, snapshot: &Snapshot) -> Result<u64> {
+    let mut size = 0;
+    for name in origin_of(snapshot)?.parts {
+        let part = Part { name };
+        if part.owner() == Owner::Snapshot(snapshot.id) {
+            size += in_time("measure a snapshot", site.provider.size(&part)).await?;
+        }
+    }
+    Ok(size)
+}
 
 impl Pool {
     /// Applies `retention.snapshots` on each provider that answers.
@@ -29,16 +41,10 @@ impl Pool {
         for site in self.sites.values().filter(|site| site.health().is_ok()) {
             let (mut unused, mut total) = (Vec::<Unused<&Snapshot>>::new(), 0);
             for snapshot in snapshots.iter().filter(|snapshot| snapshot.provider == site.name) {
-                let mut size = sizes.get(&snapshot.id).copied().unwrap_or(0);
-                if !sizes.contains_key(&snapshot.id) {
-                    for name in origin_of(snapshot)?.parts {
-                        let part = Part { name };
-                        if part.owner() == Owner::Snapshot(snapshot.id) {
-                            size += in_time("measure a snapshot", site.provider.size(&part)).await?;
-                        }
-                    }
-                    sizes.insert(snapshot.id, size);
-                }
+                let size = match sizes.entry(snapshot.id) {
+                    Entry::Occupied(known) => *known.get(),
+                    Entry::Vacant(unknown) => *unknown.insert(measure(site, snapshot).await?),
+                };
                 total += size;
                 let unused_for = idle.get(&snapshot.id).map(|&used_at| Moment::now().since(used_at));
                 // One that has just been used is likely to be used again.
