@@ -1,6 +1,7 @@
 //! Times Benchyard and its baselines in one run. Run `scripts/bench`.
 
 mod baseline;
+mod events;
 mod pods;
 mod vms;
 mod workload;
@@ -99,7 +100,7 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         // The sandbox removes its machines.
-        _ = self.0.kill();
+        _ = self.0.kill().and_then(|()| self.0.wait());
     }
 }
 
@@ -116,6 +117,7 @@ fn main() -> Result<()> {
     println!("{}.", sh("echo $(nproc) cores, $(sed -n 's/^model name.*: //p' /proc/cpuinfo | head -1)")?);
     let rows = match std::env::args().nth(1).as_deref() {
         Some("vms") => vms::measure()?,
+        Some("events") => return events::measure(),
         Some("pods") => pods::measure()?,
         _ => anyhow::bail!("run scripts/bench"),
     };

@@ -204,3 +204,22 @@ CREATE INDEX outbox_by_position ON outbox (position);
 CREATE INDEX outbox_by_turn ON outbox (state, destination, retry_at, position);
 CREATE INDEX outbox_by_topic ON outbox (state, destination, topic, position);
 CREATE INDEX outbox_by_hold ON outbox (destination, hold_until);
+
+-- Those whose committers have been told.
+CREATE TABLE broken_changes (
+    lab_commit TEXT PRIMARY KEY
+);
+
+-- The latest verdict of each job, matrix cell and ref. The runs themselves may be gone.
+CREATE TABLE standings (
+    job       TEXT NOT NULL,
+    cell      TEXT NOT NULL,
+    -- Empty without a commit; all tags share one.
+    git_ref   TEXT NOT NULL,
+    -- Whether that is a pull or merge request's.
+    proposed  BIGINT NOT NULL,
+    state     TEXT NOT NULL,
+    queued_at BIGINT NOT NULL,
+    last_pass TEXT,
+    PRIMARY KEY (job, git_ref, cell)
+);

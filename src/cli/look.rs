@@ -203,6 +203,17 @@ pub async fn cancel(client: &Client, id: RunId, json: bool) -> Result<()> {
     if json { print_json(&run) } else { Ok(()) }
 }
 
+pub async fn junit(client: &Client, run: RunId) -> Result<()> {
+    let xml = client.once(client.request(Method::GET, &["runs", &run.to_string(), "junit"])).await?.text().await?;
+    print(xml.trim_end())
+}
+
+pub async fn approve(client: &Client, id: RunId, json: bool) -> Result<()> {
+    let run: RunView = client.call(Method::POST, &["runs", &id.to_string(), "approve"], &()).await?;
+    say(format_args!("run {id} is approved; `benchyard logs {id}` shows its output"));
+    if json { print_json(&run) } else { Ok(()) }
+}
+
 pub async fn rebuild(client: &Client, role: &str) -> Result<()> {
     client.once(client.request(Method::POST, &["pools", role, "rebuild"])).await?;
     say(format_args!(

@@ -11,6 +11,7 @@ mod jobs;
 mod lab;
 mod lease;
 mod look;
+mod outbox;
 mod power;
 mod providers;
 mod report;
@@ -118,6 +119,8 @@ enum Command {
     },
     /// Cancel a run
     Cancel { run: RunId },
+    /// Let a fork's request run, at this run's commit only and without secrets
+    Approve { run: RunId },
     /// Build a role anew, while its present snapshot keeps serving
     Rebuild { role: String },
     /// Empty a provider for maintenance; no lease ends for it
@@ -127,6 +130,10 @@ enum Command {
     Token(access::Tokens),
     /// Show the quotas, or set how many benches a user or a token may have at a time
     Quota(access::Quota),
+    /// Print a finished run's tests as one JUnit file
+    Junit { run: RunId },
+    /// List the messages to the outside, send a test message, or try one again
+    Outbox(outbox::Outbox),
     /// Summarise JUnit, TRX and TAP files, with no server
     Report(report::Report),
     /// Print a completion script for a shell
@@ -232,6 +239,8 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Drain(drain) => drain.execute(&client()?).await,
         Command::Token(tokens) => tokens.execute(&client()?, json).await,
         Command::Quota(quota) => quota.execute(&client()?, json).await,
+        Command::Junit { run } => look::junit(&client()?, run).await,
+        Command::Outbox(outbox) => outbox.execute(&client()?, json).await,
         Command::SshConfig => ssh::config(&client()?).await,
         Command::Extend(extend) => extend.execute(&client()?, json).await,
         Command::Release { lease } => lease::release(&client()?, &lease, json).await,
@@ -242,6 +251,7 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Logs(logs) => logs.execute(&client()?).await,
         Command::Download { run, dir } => run::download(&client()?, run, &dir.unwrap_or(run.to_string().into())).await,
         Command::Cancel { run } => look::cancel(&client()?, run, json).await,
+        Command::Approve { run } => look::approve(&client()?, run, json).await,
         Command::Rebuild { role } => look::rebuild(&client()?, &role).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();

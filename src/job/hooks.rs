@@ -1,6 +1,6 @@
 //! Where a run meets git, package repositories and those who are told of it.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use benchyard_agent::protocol::Spec;
 
 use super::{Cause, Commit, Runs};
@@ -11,12 +11,17 @@ use crate::store::{Run, Transaction};
 impl Runs {
     /// Called in the transaction that queues, approves, starts or finishes a job's run, with the
     /// run as it is then stored. It holds the store's one writer, so it must write only through `tx`.
-    pub(super) async fn announce(&self, _tx: &mut Transaction, _run: &Run) -> Result<()> {
+    pub(super) async fn announce(&self, tx: &mut Transaction, run: &Run) -> Result<()> {
+        self.post_status(tx, run).await?;
+        self.announce_verdict(tx, run).await?;
         Ok(())
     }
 
     /// Fills in what the event left open. The first cell's answer holds for all, and for re-runs.
     pub(super) async fn pin(&self, job: &Job, mut cause: Cause) -> Result<Cause> {
+        if let (Some(checkout), None) = (&job.checkout, &cause.commit) {
+            cause.commit = Some(self.resolve(checkout).await?);
+        }
         if cause.package.is_none() {
             cause.package = self.packages.newest(job).await?;
         }
@@ -24,8 +29,8 @@ impl Runs {
     }
 
     /// Puts the commit's files into the working folder. May be repeated.
-    pub(super) async fn check_out(&self, _guest: &Guest, _checkout: &Checkout, _commit: &Commit) -> Result<()> {
-        bail!("this server cannot check out commits")
+    pub(super) async fn check_out(&self, guest: &Guest, checkout: &Checkout, commit: &Commit) -> Result<()> {
+        self.put_commit(guest, checkout, commit).await
     }
 
     /// The process of an `install` step. Its variables and masks are added to the step's. May be repeated.

@@ -6,10 +6,12 @@ mod after;
 mod attempt;
 mod cause;
 mod collect;
+pub mod commits;
 mod drive;
 mod folder;
 mod hooks;
 mod installed;
+mod junit;
 mod log;
 mod notify;
 pub mod outbox;
@@ -57,6 +59,7 @@ const OVERHEAD: Duration = Duration::from_secs(2 * 3600);
 pub struct Runs {
     pool: Arc<Pool>,
     pub folders: RunFolders,
+    commits: commits::Commits,
     packages: packages::Packages,
     live: Mutex<HashMap<RunId, Arc<Live>>>,
     /// Fires when a job's waiting runs may have their turn.
@@ -95,6 +98,7 @@ impl Runs {
         let runs = Arc::new(Runs {
             pool,
             folders,
+            commits: Default::default(),
             packages,
             live: Mutex::default(),
             turns: Signals::default(),
@@ -104,6 +108,7 @@ impl Runs {
         runs.pool.spawn(runs.clone().retain());
         runs.watch();
         runs.pool.spawn(runs.clone().deliver_for_ever());
+        runs.pool.spawn(notify::watch_roles(runs.pool.clone()));
         Ok(runs)
     }
 

@@ -13,6 +13,7 @@ mod fields;
 mod folder;
 mod from;
 mod graph;
+mod history;
 mod image;
 mod init;
 mod job;
@@ -37,8 +38,10 @@ mod variant;
 mod version;
 
 pub use address::{Address, Hosts, OwnHosts, real_path};
+pub use bare::{Bare, Ref};
 pub use catalog::Catalog;
 pub use explain::*;
+pub use history::Change;
 pub use init::init;
 pub use job::*;
 pub use mirror::{Mirror, Resolved};

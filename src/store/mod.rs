@@ -13,6 +13,7 @@ mod phases;
 mod retention;
 mod runs;
 mod snapshots;
+mod standings;
 mod test_results;
 mod tokens;
 
@@ -30,6 +31,7 @@ pub use phases::Phase;
 pub use retention::Blob;
 pub use runs::{LeaseFate, Run, RunState};
 pub use snapshots::{Snapshot, SnapshotState};
+pub use standings::Series;
 pub use test_results::StoredTest;
 pub use tokens::{Holder, Priority, Quotas, Token};
 

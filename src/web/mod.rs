@@ -1,11 +1,14 @@
 //! The REST API: a thin front to [`crate::pool`] and [`crate::job`].
 
 pub mod access;
+mod badges;
 pub mod benches;
 mod client;
+mod commits;
 mod error;
 pub mod jobs;
 pub mod leases;
+pub mod outbox;
 pub mod pools;
 pub mod power;
 mod roles;
@@ -52,9 +55,12 @@ fn router(app: App) -> Router {
         .merge(pools::routes())
         .merge(client::routes())
         .merge(roles::routes())
+        .merge(commits::routes())
         .merge(leases::routes())
         .merge(benches::routes())
         .merge(ssh::routes())
+        .merge(outbox::routes())
+        .merge(badges::routes())
         .merge(power::routes())
         .merge(runs::routes())
         .merge(jobs::routes())
@@ -64,8 +70,10 @@ fn router(app: App) -> Router {
     complete(&mut document);
     let document = Arc::new(document);
     api.route_layer(middleware::from_fn_with_state(app.clone(), access::authenticate))
+        .route("/hooks/{forge}", axum::routing::post(commits::hook))
         .route(&format!("{API}/openapi.json"), get(async move || Json(document)))
         .route("/healthz", get("ok\n"))
+        .route("/badges/{file}", get(badges::public))
         .fallback(async |uri: axum::http::Uri| {
             Error::new(
                 StatusCode::NOT_FOUND,

@@ -70,7 +70,7 @@ pub struct Events {
     pub after: Vec<After>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Push {
     pub repo: Address,
     /// All, if none of this and the next two is written.
