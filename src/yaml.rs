@@ -105,6 +105,7 @@ fn explain(error: &serde_saphyr::Error) -> String {
         E::InvalidBooleanStrict { .. } => "expected `true` or `false`".to_owned(),
         E::MultipleDocuments { .. } => "a file holds one document; remove the `---`".to_owned(),
         E::UnsupportedTag { .. } => "YAML reads a leading `!` as a tag; quote the value".to_owned(),
+        E::UnknownAnchor { .. } => "YAML reads a leading `*` as an alias; quote the value".to_owned(),
         E::Budget { .. } | E::AliasReplayLimitExceeded { .. } => format!(
             "the file has too many values or aliases, or nests deeper than {MAX_DEPTH} levels; \
              simplify or split it"
@@ -195,10 +196,11 @@ mod tests {
 
     #[test]
     fn errors_give_place_and_mend() {
-        let cases: [(&[u8], &str); 6] = [
+        let cases: [(&[u8], &str); 7] = [
             (b"\nlisen: a", "2:1: unknown key `lisen`; did you mean `listen`?"),
             (b"kind: podmn", "1:7: unknown value `podmn`; did you mean `podman`?"),
             (b"debug: yes", "1:8: expected `true` or `false`"),
+            (b"listen: */5", "1:9: YAML reads a leading `*` as an alias; quote the value"),
             (b"poll: 30", "1:7: `30` has no unit; write `30s` or `30m`"),
             (b"listen: a\nlisten: b", "2:1: the key `listen` is there twice; remove one"),
             (b"\nlisten: \xe9", "2:9: this is not UTF-8; save the file as UTF-8"),

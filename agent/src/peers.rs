@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, UdpSocket};
 use std::os::fd::AsRawFd;
-use std::path::Path;
+
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
@@ -14,23 +14,24 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 pub fn join(membership: &Membership) -> io::Result<()> {
     if let Some(card) = &membership.card {
-        configure(&await_card(card)?, card.address).tried(|| "set up the lease's network card".into())?;
+        set_up(card).tried(|| "set up the lease's network card".into())?;
     }
     set_hosts("# this lease", membership.hosts.iter().map(|(address, names)| format!("{address} {}", names.join(" "))))
 }
 
-/// The card's name, once udev, if it runs, has had its chance to change that.
-fn await_card(card: &Card) -> io::Result<String> {
-    let settled_name = |entry: fs::DirEntry| {
-        let read = |file| Some(fs::read_to_string(entry.path().join(file)).ok()?.trim().to_owned());
-        let seen = Path::new("/run/udev/data").join(format!("n{}", read("ifindex")?)).exists();
-        let settled = seen || !Path::new("/run/udev/control").exists();
-        (settled && read("address")? == card.mac).then(|| entry.file_name().to_string_lossy().into_owned())
+fn set_up(card: &Card) -> io::Result<()> {
+    let name_if_ours = |entry: fs::DirEntry| {
+        let is_ours = fs::read_to_string(entry.path().join("address")).ok()?.trim() == card.mac;
+        is_ours.then(|| entry.file_name().to_string_lossy().into_owned())
     };
     let started = Instant::now();
     while started.elapsed() < PATIENCE {
-        if let Some(name) = fs::read_dir("/sys/class/net")?.flatten().find_map(settled_name) {
-            return Ok(name);
+        if let Some(name) = fs::read_dir("/sys/class/net")?.flatten().find_map(name_if_ours) {
+            match configure(&name, card.address) {
+                // udev has just renamed it. If it does so later, the card keeps its address.
+                Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {}
+                outcome => return outcome,
+            }
         }
         std::thread::sleep(Duration::from_millis(20));
     }

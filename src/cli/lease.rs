@@ -129,6 +129,8 @@ impl Extend {
 
 pub async fn release(client: &Client, reference: &str, json: bool) -> Result<()> {
     let lease: LeaseView = client.call(Method::DELETE, &["leases", reference], &()).await?;
-    say(format_args!("lease {} is {}", lease.id, word(lease.state)));
+    let names: Vec<_> = lease.benches.iter().map(|bench| bench.name.as_str()).collect();
+    let all = if names.len() > 1 { format!(", with all its benches: {}", names.join(", ")) } else { String::new() };
+    say(format_args!("lease {} is {}{all}", lease.id, word(lease.state)));
     if json { print_json(&lease) } else { Ok(()) }
 }

@@ -80,7 +80,7 @@ enum Command {
     Power(power::Power),
     /// Replace a leased bench with a clean one, under the same name and lease
     Reset(power::Bench),
-    /// Print what a leased bench wrote to its console
+    /// Print the end of a leased VM's serial console
     Console(power::Bench),
     /// Print the ssh_config with which ssh, scp, rsync and Ansible reach leased benches
     SshConfig,
@@ -165,8 +165,12 @@ fn start(usage: clap::Command, dispatch: impl AsyncFnOnce(Arguments) -> Result<u
         Err(usage) if passes_status && usage.use_stderr() => {
             _ = usage.print();
             let stray = usage.get(ContextKind::InvalidArg).is_some_and(|word| !word.to_string().starts_with('-'));
-            let takes_command = !std::env::args_os().take(3).any(|word| word == "start" || word == "rerun");
-            if usage.kind() == ErrorKind::UnknownArgument && stray && takes_command {
+            let takes_command = !std::env::args_os()
+                .take(3)
+                .any(|word| ["start", "rerun", "shell", "report"].iter().any(|name| word == *name));
+            let lacks_dashes =
+                usage.kind() == ErrorKind::MissingRequiredArgument && !std::env::args_os().any(|word| word == "--");
+            if takes_command && (lacks_dashes || usage.kind() == ErrorKind::UnknownArgument && stray) {
                 screen::say("a command goes after `--`, and a glob goes in quotes");
             }
             return ERRORED;

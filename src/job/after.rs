@@ -40,7 +40,15 @@ impl Runs {
                 job.checkout.as_ref().is_none_or(|checkout| checkout.repo.is_same_repository(&commit.repo))
             });
             let (package, after, untrusted) = (cause.package.clone(), Some(upstream.clone()), cause.untrusted);
-            let cause = Cause { event: Event::After, commit, package, after, untrusted, ..Cause::default() };
+            let cause = Cause {
+                event: Event::After,
+                seen_at: cause.seen_at,
+                commit,
+                package,
+                after,
+                untrusted,
+                ..Cause::default()
+            };
             queued.extend(self.queue(tx, &job, cause, None, false).await?);
         }
         Ok(queued)

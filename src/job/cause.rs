@@ -27,6 +27,8 @@ pub enum Event {
 #[serde(default)]
 pub struct Cause {
     pub event: Event,
+    /// When it was first queued. Re-runs and followers keep this, so that old news never passes for new.
+    pub seen_at: Option<Moment>,
     /// What was pushed, or what `checkout` stood for when the first cell began.
     pub commit: Option<Commit>,
     /// What was published, or the watched package's newest version when the first cell began.
@@ -107,6 +109,12 @@ pub(super) fn variables(group: &str, values: &BTreeMap<String, String>) -> Vec<(
     values.iter().map(|(key, value)| (name(key), value.clone())).collect()
 }
 
+impl fmt::Display for Commit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at {:.12}", self.reference.splitn(3, '/').last().unwrap_or(&self.reference), self.id)
+    }
+}
+
 /// A few words, for tables and messages.
 impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -114,14 +122,15 @@ impl fmt::Display for Cause {
             (Event::PullRequest, Some(Commit { request: Some(number), id, .. }), ..) => {
                 write!(f, "request #{number} at {id:.12}")
             }
-            (Event::Push | Event::Tag | Event::PullRequest, Some(Commit { reference, id, .. }), ..) => {
-                write!(f, "{} at {id:.12}", reference.splitn(3, '/').last().unwrap_or(reference))
-            }
+            (Event::Push | Event::Tag | Event::PullRequest, Some(commit), ..) => commit.fmt(f),
             (Event::Package, _, Some(package), _) => write!(f, "{} {}", package.name, package.version),
             (Event::After, .., Some(upstream)) => write!(f, "after {}", upstream.job),
             (Event::Schedule, ..) => f.write_str("schedule"),
             _ => write!(f, "started by {}", self.user.as_deref().unwrap_or("hand")),
         }?;
+        if let (Event::Manual | Event::Schedule, Some(commit)) = (self.event, &self.commit) {
+            write!(f, ", on {commit}")?;
+        }
         self.rerun_of.map_or(Ok(()), |run| write!(f, ", repeating {run}"))
     }
 }

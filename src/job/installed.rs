@@ -1,12 +1,12 @@
 //! The packages that a job's benches had after its steps, so that a re-run can name those that differ.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tracing::warn;
 
 use super::attempt::Attempt;
+use super::difference::Difference;
 use crate::recipe;
 use crate::store::Lease;
 
@@ -41,11 +41,9 @@ impl Attempt<'_> {
     }
 }
 
-/// Of two lists with a package a line.
 fn differences(before: &str, after: &str) -> Option<String> {
-    let (before, after): (BTreeSet<_>, BTreeSet<_>) = (before.lines().collect(), after.lines().collect());
-    let sign = |line| if after.contains(line) { '+' } else { '-' };
-    let all: Vec<_> = before.symmetric_difference(&after).map(|line| format!("{}{line:.200}", sign(line))).collect();
+    let all: Vec<_> =
+        Difference::of_packages(before, after).iter().map(|one| format!("{:.200}", one.words())).collect();
     let rest = all.len().checked_sub(SHOWN + 1).map(|more| format!(", and {} more", more + 1)).unwrap_or_default();
     (!all.is_empty()).then(|| format!("{}{rest}", all[..all.len().min(SHOWN)].join(", ")))
 }

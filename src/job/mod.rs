@@ -7,6 +7,7 @@ mod attempt;
 mod cause;
 mod collect;
 pub mod commits;
+mod difference;
 mod drive;
 mod folder;
 mod hooks;

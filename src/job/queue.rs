@@ -74,6 +74,7 @@ impl Runs {
     ) -> Result<Vec<Run>> {
         let defaults = job.parameters.iter().filter_map(|(name, known)| Some((name.clone(), known.default.clone()?)));
         cause.parameters = defaults.chain(cause.parameters).collect::<BTreeMap<_, _>>();
+        cause.seen_at.get_or_insert(Moment::now());
         let mut queued = Vec::<Run>::new();
         for cell in job.cells() {
             let mut run = Run {
@@ -99,6 +100,11 @@ impl Runs {
     /// Lets a held run go, and all other cells of its event. The caller checks who may.
     pub async fn approve(self: &Arc<Self>, id: RunId) -> Result<Run> {
         let (runs, run) = (self.clone(), self.get(id).await?);
+        let is_forks = Cause::of(&run)?.is_some_and(|cause| cause.untrusted);
+        ensure!(
+            run.held || is_forks,
+            Refusal::Conflict(format!("run {id} needs no approval; `benchyard runs` shows its state"))
+        );
         ensure!(
             !(run.held && run.state.is_final()),
             Refusal::Conflict(format!("run {id} is over; `benchyard rerun {id}` asks again"))

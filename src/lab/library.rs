@@ -81,6 +81,13 @@ pub fn yaml_stem(file: &str) -> Option<&str> {
     matches!(extension.to_ascii_lowercase().as_str(), "yaml" | "yml").then_some(stem)
 }
 
+/// Not `.yaml.off` and the like, which people write on purpose.
+fn is_misnamed(file: &str) -> bool {
+    let file = file.to_ascii_lowercase();
+    let Some((stem, extension)) = file.rsplit_once('.') else { return false };
+    (extension == "txt" && yaml_stem(stem).is_some()) || ["yalm", "yam", "ymal", "yamll", "ylm"].contains(&extension)
+}
+
 /// The files that claim one name.
 type Claims = Vec<(String, Kind)>;
 
@@ -134,6 +141,10 @@ impl Loader<'_> {
                 (false, _, Some(stem)) => (stem, vec![(path.clone(), *found)]),
                 (false, Kind::Folder, None) => {
                     stray(format!("folders in `{folder}` aren't read; write `{folder}/NAME.yaml`"));
+                    continue;
+                }
+                (false, _, None) if is_misnamed(file) => {
+                    stray("this isn't read; end its name in `.yaml`".into());
                     continue;
                 }
                 (_, _, None) => continue,

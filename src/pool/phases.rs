@@ -9,8 +9,8 @@ use benchyard_agent::protocol::{Membership, SET_UP};
 use tokio::time::timeout;
 use tracing::{info, warn};
 
+use super::boot::{Cancelled, machine};
 use super::links::{IDLE_PATIENCE, Stopped};
-use super::make::{Cancelled, machine};
 use super::site::{in_time, origin_of};
 use super::{Pool, Site, Work, identity, lease};
 use crate::guest::Guest;

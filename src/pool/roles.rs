@@ -238,7 +238,10 @@ impl Pool {
 
     /// Looks in the lab again before calling a role unknown: it may just have been pushed.
     pub(super) async fn require_role(&self, name: &str) -> Result<()> {
-        self.read_commit_of(name).await?;
+        let read = self.read_commit_of(name).await;
+        read.map_err(|error| {
+            Refusal::NotFound(format!("there is no role {name}; `benchyard pools` lists them ({error:#})"))
+        })?;
         if self.lab.roles().get(name).is_none() {
             _ = tokio::time::timeout(std::time::Duration::from_secs(5), self.fetch_lab()).await;
         }

@@ -25,7 +25,8 @@ pub struct Before {
 }
 
 impl Store {
-    pub async fn record_verdict(&self, tx: &mut Transaction, run: &Run, series: &Series) -> Result<Before> {
+    /// `at` is the time of the run's event, which orders the verdicts.
+    pub async fn record_verdict(&self, tx: &mut Transaction, run: &Run, series: &Series, at: Moment) -> Result<Before> {
         // A run that broke before its commit was known stands without a ref, until any branch has a verdict.
         let also = if series.proposed { series.git_ref.as_str() } else { "" };
         let rows: Vec<(RunState, Moment, Option<RunId>)> = query_as(
@@ -43,7 +44,7 @@ impl Store {
                 ORDER BY queued_at DESC LIMIT 1";
             last_pass = query_scalar(elsewhere).bind(&run.job).bind(&run.cell).fetch_optional(&mut **tx).await?;
         }
-        if rows.first().is_some_and(|(_, queued_at, _)| *queued_at > run.created_at) {
+        if rows.first().is_some_and(|(_, queued_at, _)| *queued_at > at) {
             return Ok(Before::default());
         }
         query("DELETE FROM standings WHERE job = $1 AND cell = $2 AND git_ref IN ($3, $4)")
@@ -59,7 +60,7 @@ impl Store {
             .bind(&series.git_ref)
             .bind(Flag(series.proposed))
             .bind(run.state)
-            .bind(run.created_at)
+            .bind(at)
             .bind(if run.state == RunState::Passed { Some(run.id) } else { last_pass })
             .execute(&mut **tx)
             .await?;
@@ -94,7 +95,7 @@ mod tests {
             let run = Run { job: Some("j".into()), cell: cell.into(), state, created_at, ..Run::new(0, String::new()) };
             let series = Series { git_ref: git_ref.into(), proposed: git_ref == "request" };
             let mut tx = store.begin().await.unwrap();
-            let before = store.record_verdict(&mut tx, &run, &series).await.unwrap();
+            let before = store.record_verdict(&mut tx, &run, &series, created_at).await.unwrap();
             tx.commit().await.unwrap();
             (run.id, (before.state, before.last_pass))
         };

@@ -177,7 +177,10 @@ async fn set_quota(State(app): State<App>, _: Admin, Json(wish): Json<QuotaWish>
     let known = tokens.iter().any(|token| Holder::both(&token.user, &token.name).contains(&wish.holder));
     // A misspelt name would limit nobody.
     if !known && wish.holder != Holder::EachUser && wish.benches.is_some() {
-        Err(Refusal::NotFound(format!("there is no {}; `benchyard token list` shows them", wish.holder.in_words())))?;
+        Err(Refusal::NotFound(format!(
+            "there is no {}; `benchyard token list` and `benchyard jobs` show the names",
+            wish.holder.in_words()
+        )))?;
     }
     app.pool.store.set_quota(&wish.holder, wish.benches).await?;
     app.pool.wake();

@@ -5,7 +5,7 @@ use std::process::Command;
 use crate::support::{OUTSIDE, fixture, run};
 use crate::yard::{Flavour, Yard, tiny};
 
-on!(each_fault_is_named_and_the_rest_keeps_working: Podman, Libvirt);
+on!(each_fault_is_named_and_the_rest_keeps_working: Podman; also Libvirt);
 fn each_fault_is_named_and_the_rest_keeps_working(flavour: Flavour) {
     let image = |location: &str, sha256: &str| {
         format!("vm: {{ disk: {location}{sha256} }}\ncontainer: {{ rootfs: {location}{sha256} }}")
@@ -50,11 +50,11 @@ fn each_fault_is_named_and_the_rest_keeps_working(flavour: Flavour) {
         ("good --results /etc/*.xml", "leaves the working folder"),
         ("good --results '['", "is not a glob"),
         ("good --timeout 90", "90"),
-        ("good echo", "goes after `--`"),
         ("good --upload nowhere", "cannot upload nowhere"),
     ] {
         yard.by(&format!("run {arguments} -- true")).exits(125).says(cause);
     }
+    yard.by("run good echo hi").exits(125).says("goes after `--`");
     yard.by("run good -- true").exits(0);
 }
 
@@ -73,7 +73,7 @@ fn a_guest_that_never_boots_is_reported_with_its_console() {
     yard.assert_no_leak(0);
 }
 
-on!(an_image_is_downloaded_once: Podman, Libvirt);
+on!(an_image_is_downloaded_once: Podman; also Libvirt);
 fn an_image_is_downloaded_once(flavour: Flavour) {
     let by_url = |file: &str| {
         let sum = run(Command::new("sha256sum").arg(fixture(file))).text();

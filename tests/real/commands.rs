@@ -40,7 +40,7 @@ fn exec_is_a_binary_safe_pipe(flavour: Flavour) {
     yard.sh("b", "pidof sleep").exits(0);
 }
 
-on!(shell_is_a_real_terminal: Podman, Libvirt);
+on!(shell_is_a_real_terminal: Podman; also Libvirt);
 fn shell_is_a_real_terminal(flavour: Flavour) {
     const PERSON: &str = r#"
 import fcntl, os, pty, struct, sys, termios
@@ -69,7 +69,7 @@ sys.exit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
     run(&mut person).exits(5);
 }
 
-on!(cp_and_forward_reach_the_bench: Podman, Libvirt);
+on!(cp_and_forward_reach_the_bench: Podman; also Libvirt);
 fn cp_and_forward_reach_the_bench(flavour: Flavour) {
     let yard = leased(flavour);
     fs::create_dir_all(yard.path("tree/empty")).unwrap();

@@ -27,7 +27,7 @@ fn promise_7_a_kill_during_a_boot_loses_and_leaks_nothing(flavour: Flavour) {
     yard.assert_no_leak(0);
 }
 
-on!(promise_7_leases_and_commands_outlive_a_kill: Podman, Rootless, Libvirt, Session);
+on!(promise_7_leases_and_commands_outlive_a_kill: Podman, Libvirt; also Rootless, Session);
 fn promise_7_leases_and_commands_outlive_a_kill(flavour: Flavour) {
     let mut yard = Yard::start(flavour, &[("roles/r.yaml", &tiny("pool: { warm: 1, max: 3 }"))]);
     let lease = yard.by("lease r --name mine --json").exits(0).json();
@@ -57,7 +57,7 @@ fn promise_7_leases_and_commands_outlive_a_kill(flavour: Flavour) {
     assert!(yard.benches().is_subset(&benches));
 }
 
-on!(kills_in_the_middle_of_much_output_lose_no_byte: Podman, Libvirt);
+on!(kills_in_the_middle_of_much_output_lose_no_byte: Podman; also Libvirt);
 fn kills_in_the_middle_of_much_output_lose_no_byte(flavour: Flavour) {
     let mut yard = Yard::start(flavour, &[("roles/r.yaml", &tiny(""))]);
     // It can't end before the gate, so every kill hits a running command.

@@ -13,7 +13,7 @@ use crate::yard::{Flavour, Yard};
 
 const WEB: &str = include_str!("../../roles/web.yaml");
 
-on!(the_starter_lab_does_the_main_job: Libvirt, Podman, Rootless);
+on!(the_starter_lab_does_the_main_job: Libvirt, Podman; also Rootless);
 fn the_starter_lab_does_the_main_job(flavour: Flavour) {
     let smtp = Smtp::start();
     let settings = json!({ "smtp": smtp.settings(), "notify": { "qa": { "kind": "mail", "to": ["qa@example.com"] } } });
@@ -134,6 +134,7 @@ fn a_stock_cloud_image_works_unchanged() {
 }
 
 #[test]
+#[ignore = "scripts/test --all"]
 fn a_given_kernel_needs_only_systemd_on_the_disk() {
     let [disk, kernel, initrd] = ["disk.qcow2", "vmlinuz", "initrd.img"].map(|file| fixture(&format!("cloud/{file}")));
     let image = format!(

@@ -191,7 +191,7 @@ fn a_rerun_has_the_former_role_version_and_names_packages_that_differ() {
     assert_eq!(first["role"], "r@other");
     yard.push(&[("recipes/mark/recipe.yaml", &recipe("new")), ("jobs/j.yaml", &job.replace("echo", "exit 1;"))]);
     let again = yard.by(&format!("rerun {} --follow", id(&first))).exits(0);
-    assert_eq!(again.says("packages differ from run r-").says("+shop-").out, "given\nold\n");
+    assert_eq!(again.says("packages differ from run r-").says("shop").out, "given\nold\n");
     let again = finished(&yard, "j", 2).remove(1);
     assert_eq!(again["bench"]["role_version"], first["bench"]["role_version"]);
     assert_eq!(again["cause"]["rerun_of"], first["id"]);

@@ -29,7 +29,7 @@ fn promise_5_whoever_waits_is_told_why_and_where(flavour: Flavour) {
     third.finish().exits(0);
 }
 
-on!(capacity_is_respected_and_idle_benches_give_way: Podman, Libvirt);
+on!(capacity_is_respected_and_idle_benches_give_way: Podman; also Libvirt);
 fn capacity_is_respected_and_idle_benches_give_way(flavour: Flavour) {
     let lab = [
         ("roles/idle.yaml", &*tiny("pool: { warm: 5 }")),
@@ -64,7 +64,7 @@ fn a_lease_expires_unless_it_is_extended() {
     yard.assert_no_leak(3);
 }
 
-on!(a_killed_or_interrupted_client_frees_its_bench: Podman, Libvirt);
+on!(a_killed_or_interrupted_client_frees_its_bench: Podman; also Libvirt);
 fn a_killed_or_interrupted_client_frees_its_bench(flavour: Flavour) {
     let yard = Yard::with(flavour, json!({ "runs": { "heartbeat": "4s" } }), &[("roles/r.yaml", &tiny(""))]);
     yard.by("lease r --name stages").exits(0);
@@ -94,7 +94,7 @@ fn a_killed_or_interrupted_client_frees_its_bench(flavour: Flavour) {
     yard.by("run r -- sleep 6").exits(0);
 }
 
-on!(dead_and_sick_idle_benches_are_replaced: Podman, Libvirt);
+on!(dead_and_sick_idle_benches_are_replaced: Podman; also Libvirt);
 fn dead_and_sick_idle_benches_are_replaced(flavour: Flavour) {
     // Ready when first asked, and not a few checks later.
     let sick = tiny("pool: { warm: 1 }\nready: echo >> /checks; test $(wc -l < /checks) -le 2\nready_timeout: 1s");

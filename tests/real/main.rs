@@ -1,9 +1,10 @@
 //! Tests on real VMs and containers, through the command line and the API. They need the
 //! daemons and networks of `scripts/sandbox`, so run them with `scripts/test`.
 
-/// Makes a test of a function for each way of running benches that is named.
+/// Makes a test of a function for each way of running benches that is named. Those after `also`
+/// try little that other tests don't, so they run only with `scripts/test --all`.
 macro_rules! on {
-    ($test:ident: $($flavour:ident),+) => {
+    ($test:ident: $($flavour:ident),+ $(; also $($further:ident),+)?) => {
         mod $test {
             $(
                 #[test]
@@ -12,6 +13,14 @@ macro_rules! on {
                     super::$test(crate::yard::Flavour::$flavour)
                 }
             )+
+            $($(
+                #[test]
+                #[ignore = "scripts/test --all"]
+                #[expect(non_snake_case)]
+                fn $further() {
+                    super::$test(crate::yard::Flavour::$further)
+                }
+            )+)?
         }
     };
 }

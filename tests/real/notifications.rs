@@ -189,6 +189,13 @@ for _ in 'declared', 'counted':\n print(xml.tests, xml.failures, xml.errors, xml
         "4 1 1 1\n4 1 1 1"
     );
 
+    // That an old commit still passes is no news of the branch.
+    yard.by(&format!("rerun {}", first["id"].as_str().unwrap())).exits(0);
+    let repeated = &hook.next().accept()["data"];
+    assert_eq!((&repeated["state"], &repeated["recovered"]), (&json!("passed"), &json!(false)));
+    badge(&yard, "failing");
+    yard.by(&format!("approve {id}")).exits(1).says("needs no approval");
+
     yard.push(&[("results/eu", PASSING)]);
     assert_eq!(start(&yard)["recovered"], true);
     assert!(chat.next().accept()["text"].as_str().unwrap().contains("passes again"));

@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::support::until;
 use crate::yard::{Flavour, Yard, tiny};
 
-on!(what_is_old_or_too_much_is_removed: Podman, Libvirt);
+on!(what_is_old_or_too_much_is_removed: Podman; also Libvirt);
 fn what_is_old_or_too_much_is_removed(flavour: Flavour) {
     let limits = json!({ "logs": { "size": "150KiB" }, "artifacts": { "age": "1ms" }, "snapshots": { "size": "1B" } });
     let lab = [("roles/r.yaml", &*tiny("recipes: mark")), ("recipes/mark/recipe.yaml", "steps: [run: echo >/mark]")];

@@ -65,7 +65,7 @@ fn promise_6_the_verdict_says_whose_failure_it_was(flavour: Flavour) {
     yard.assert_no_leak(2);
 }
 
-on!(results_log_and_artifacts_are_stored: Podman, Libvirt);
+on!(results_log_and_artifacts_are_stored: Podman; also Libvirt);
 fn results_log_and_artifacts_are_stored(flavour: Flavour) {
     let mut yard = start(flavour, json!({}));
     let script = "mkdir -p reports out/deep; cp failing reports/r.xml; echo data > out/deep/a.log; ln -s /etc/passwd out/link; echo said; echo complained >&2";
@@ -101,7 +101,7 @@ fn results_log_and_artifacts_are_stored(flavour: Flavour) {
     assert!(yard.get(&format!("runs/{id}/environment"))["image_digest"].as_str().unwrap().starts_with("sha256:"));
 }
 
-on!(arguments_output_and_secrets_pass_as_they_should: Podman, Libvirt);
+on!(arguments_output_and_secrets_pass_as_they_should: Podman; also Libvirt);
 fn arguments_output_and_secrets_pass_as_they_should(flavour: Flavour) {
     let yard = start(flavour, json!({}));
     let words = ["a b", "", "$HOME", "'\"", "*", "--json", "line\nbreak"];

@@ -1,12 +1,13 @@
 //! What differs between a run and the last pass before it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use anyhow::Result;
 use serde::Serialize;
 
 use super::text::Text;
 use crate::ids::RunId;
+use crate::job::difference::Difference;
 use crate::job::{Cause, Runs};
 use crate::store::{Run, Slot};
 
@@ -26,45 +27,6 @@ pub struct Changes {
     /// The first few.
     bench_packages: Vec<Difference>,
     bench_package_count: usize,
-}
-
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-struct Difference {
-    name: String,
-    from: Option<String>,
-    to: Option<String>,
-}
-
-impl Difference {
-    fn of(name: &str, from: Option<&str>, to: Option<&str>) -> Option<Difference> {
-        (from != to).then(|| Difference { name: name.into(), from: from.map(Into::into), to: to.map(Into::into) })
-    }
-
-    fn all(from: &BTreeMap<String, String>, to: &BTreeMap<String, String>) -> Vec<Difference> {
-        let names: BTreeSet<_> = from.keys().chain(to.keys()).collect();
-        let differs =
-            |name: &String| Difference::of(name, from.get(name).map(String::as_str), to.get(name).map(String::as_str));
-        names.into_iter().filter_map(differs).collect()
-    }
-
-    fn words(&self) -> String {
-        match (&self.from, &self.to) {
-            (Some(from), Some(to)) => format!("{} {from} -> {to}", self.name),
-            (Some(from), None) => format!("{} {from} (gone)", self.name),
-            (None, to) => format!("{} {} (new)", self.name, to.as_deref().unwrap_or_default()),
-        }
-    }
-}
-
-/// Lines of `NAME=VERSION`, or apk's `NAME-VERSION-rN`. RPM can have several versions of one name.
-fn versions(packages: &str) -> BTreeMap<String, String> {
-    let mut versions = BTreeMap::<String, String>::new();
-    for line in packages.lines() {
-        let apk = || line.rmatch_indices('-').nth(1).map(|(at, _)| (&line[..at], &line[at + 1..]));
-        let (name, version) = line.split_once('=').or_else(apk).unwrap_or((line, ""));
-        versions.entry(name.into()).and_modify(|known| *known += &format!(", {version}")).or_insert(version.into());
-    }
-    versions
 }
 
 impl Runs {
@@ -97,7 +59,7 @@ impl Runs {
                 None => store.packages(old).await?.zip(store.packages(new).await?),
                 both => both,
             };
-            packages.extend(lists.iter().flat_map(|(old, new)| Difference::all(&versions(old), &versions(new))));
+            packages.extend(lists.iter().flat_map(|(old, new)| Difference::of_packages(old, new)));
         }
         let package = then.package.zip(now.package);
         Ok(Some(Changes {
@@ -133,19 +95,5 @@ impl Changes {
             self.bench_packages.iter().map(Difference::words),
             self.bench_package_count,
         );
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn packages_are_compared_by_name_in_each_managers_format() {
-        let old = versions("libc6:amd64=2.36-9\nsame=1\ngone=1\nkernel=5\nca-certificates-2024-r0\n");
-        let new = versions("libc6:amd64=2.36-10\nsame=1\nnew=1:2\nkernel=5\nkernel=6\nca-certificates-2025-r1\n");
-        let said: Vec<_> = Difference::all(&old, &new).iter().map(Difference::words).collect();
-        let expected = "ca-certificates 2024-r0 -> 2025-r1; gone 1 (gone); kernel 5 -> 5, 6; libc6:amd64 2.36-9 -> 2.36-10; new 1:2 (new)";
-        assert_eq!(said.join("; "), expected);
     }
 }

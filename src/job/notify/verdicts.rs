@@ -86,7 +86,7 @@ impl Runs {
         }
         let Some((job, cause)) = Order::of(run)?.job.zip(Cause::of(run)?) else { return Ok(()) };
         let (store, series) = (&self.pool.store, series(&cause));
-        let before = store.record_verdict(tx, run, &series).await?;
+        let before = store.record_verdict(tx, run, &series, cause.seen_at.unwrap_or(run.created_at)).await?;
         let passed = run.state == RunState::Passed;
         let recovered = passed && before.state.is_some_and(|state| state != RunState::Passed);
         let is_met = |on: &NotifyOn| match on {

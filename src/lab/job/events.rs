@@ -48,7 +48,14 @@ fn push(field: Field<'_>) -> Option<Push> {
         let read = |field: Field<'_>| match () {
             () if field.is_word("true") => Some(Patterns::all()),
             () if field.is_word("false") => None,
-            () => Patterns::read(field),
+            () => Patterns::read(field).and_then(|patterns| {
+                match patterns.0.iter().find(|glob| glob.trim_start_matches('!').starts_with("refs/")) {
+                    Some(glob) => {
+                        field.refuse(format!("`{glob}` would match nothing; leave out `refs/heads/` or `refs/tags/`"))
+                    }
+                    None => Some(patterns),
+                }
+            }),
         };
         fields.read(key, read).unwrap_or_default()
     };

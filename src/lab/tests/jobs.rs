@@ -48,6 +48,7 @@ fn each_mistake_has_one_message_at_its_place() {
         ("artifact: [a]", "3:1", "did you mean `artifacts`?"),
         ("on: { push: { repo: 'https://u:p@example.com/a' } }", "3:21", "holds a login"),
         ("on: { push: { repo: 'https://example.com/a', tags: ['v['] } }", "3:53", "is not a glob"),
+        ("on: { push: { repo: 'https://example.com/a', tags: refs/tags/v1 } }", "3:52", "would match nothing"),
         ("on: { package: { apt: 'ftp://example.com', name: a } }", "3:23", "http or https URL"),
         ("on: { package: { rpm: 'http://example.com', name: a, suite: b } }", "3:61", "only with `apt`"),
         ("on: { package: { apt: 'http://example.com', name: 'a;b' } }", "3:51", "not a package's name"),
