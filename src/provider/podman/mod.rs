@@ -134,8 +134,13 @@ impl Provider for Podman {
         let _alone = self.importing.lock().await;
         if podman(&["image", "exists", &reference]).await.is_err() {
             progress.begin("importing the image into Podman");
-            program::output(Command::new("podman").args(["import", "--quiet"]).arg(&file.path).arg(&reference), b"")
-                .await?;
+            // Or two servers could make one image of the same archive, and Podman lose one of its names.
+            let label = format!("--change=LABEL benchyard={}", self.context.prefix);
+            program::output(
+                Command::new("podman").args(["import", "--quiet", &label]).arg(&file.path).arg(&reference),
+                b"",
+            )
+            .await?;
         }
         Ok(Origin {
             holds: Holds::Image,
