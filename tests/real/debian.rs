@@ -13,7 +13,7 @@ use crate::yard::{Flavour, Yard};
 
 const WEB: &str = include_str!("../../roles/web.yaml");
 
-on!(the_starter_lab_does_the_main_job: Libvirt, Podman; also Rootless);
+on!(the_starter_lab_does_the_main_job: Libvirt; also Podman, Rootless);
 fn the_starter_lab_does_the_main_job(flavour: Flavour) {
     let smtp = Smtp::start();
     let settings = json!({ "smtp": smtp.settings(), "notify": { "qa": { "kind": "mail", "to": ["qa@example.com"] } } });

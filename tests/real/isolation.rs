@@ -128,7 +128,7 @@ fn reached(yard: &Yard, bench: &str, places: &[String]) -> BTreeSet<String> {
     yard.sh(bench, &script).text().lines().map(String::from).collect()
 }
 
-on!(promise_9_outbound_reaches_only_outward: Podman, Rootless, Libvirt, Session; also FromDisk);
+on!(promise_9_outbound_reaches_only_outward: Podman, Rootless, Libvirt; also Session, FromDisk);
 fn promise_9_outbound_reaches_only_outward(flavour: Flavour) {
     let mut yard = Yard::start(flavour, &[("roles/r.yaml", &tiny("")), ("roles/none.yaml", &tiny("network: none"))]);
     for line in ["lease r --name a", "lease r --name b", "lease none --name none"] {

@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::support::until;
 use crate::yard::{Flavour, Yard, tiny};
 
-on!(promise_5_whoever_waits_is_told_why_and_where: Podman, Libvirt);
+on!(promise_5_whoever_waits_is_told_why_and_where: Podman; also Libvirt);
 fn promise_5_whoever_waits_is_told_why_and_where(flavour: Flavour) {
     let yard = Yard::start(flavour, &[("roles/r.yaml", &tiny("pool: { max: 1 }"))]);
     yard.by("lease r --name first").exits(0);

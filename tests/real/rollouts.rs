@@ -52,7 +52,7 @@ fn promise_3_a_change_rolls_out_with_no_gap(flavour: Flavour) {
     yard.assert_no_leak(2);
 }
 
-on!(promise_3_a_broken_change_takes_nothing_down: Podman, Libvirt);
+on!(promise_3_a_broken_change_takes_nothing_down: Podman; also Libvirt);
 fn promise_3_a_broken_change_takes_nothing_down(flavour: Flavour) {
     let mut yard = start(flavour);
     yard.push(&[(RECIPE, &release(2, "  - run: GATE; echo no such table >&2; exit 3"))]);
@@ -86,7 +86,7 @@ fn promise_3_a_broken_change_takes_nothing_down(flavour: Flavour) {
     yard.assert_no_leak(3);
 }
 
-on!(promise_4_a_commit_without_a_new_version_replaces_no_bench: Podman, Libvirt);
+on!(promise_4_a_commit_without_a_new_version_replaces_no_bench: Podman; also Libvirt);
 fn promise_4_a_commit_without_a_new_version_replaces_no_bench(flavour: Flavour) {
     let yard = start(flavour);
     yard.assert_no_leak(2);
@@ -107,7 +107,7 @@ fn promise_4_a_commit_without_a_new_version_replaces_no_bench(flavour: Flavour) 
     yard.assert_no_leak(3);
 }
 
-on!(promise_8_deleting_a_role_ends_no_lease_and_leaves_nothing: Podman, Libvirt);
+on!(promise_8_deleting_a_role_ends_no_lease_and_leaves_nothing: Podman; also Libvirt);
 fn promise_8_deleting_a_role_ends_no_lease_and_leaves_nothing(flavour: Flavour) {
     let yard = start(flavour);
     yard.by("lease r --name mine").exits(0);

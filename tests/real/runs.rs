@@ -28,7 +28,7 @@ fn start(flavour: Flavour, settings: serde_json::Value) -> Yard {
     yard
 }
 
-on!(promise_6_the_verdict_says_whose_failure_it_was: Podman, Libvirt);
+on!(promise_6_the_verdict_says_whose_failure_it_was: Podman; also Libvirt);
 fn promise_6_the_verdict_says_whose_failure_it_was(flavour: Flavour) {
     let yard = start(flavour, json!({}));
     for (options, script, state, status, reason) in [
