@@ -60,7 +60,7 @@ fn the_starter_lab_does_the_main_job(flavour: Flavour) {
         yard.by("release pair").exits(0);
 
         packages::a_new_deb_is_installed(&yard, "web", "notify: [{ to: qa, on: [always] }]");
-        smtp.mail("deb passed").says("shop 1.10+git1-1");
+        smtp.mail("deb passed: shop 1.10+git1-1").says("benchyard logs r-");
     } else {
         yard.push(&[("roles/web.yaml", &WEB.replace("Welcome to the shop", "Sale"))]);
         assert_eq!(yard.by("run web --require-current -- curl -s localhost").text(), r#"{"greeting": "Sale"}"#);
