@@ -70,9 +70,13 @@ impl Server {
     }
 
     fn by(&self, line: &str) -> Result<String> {
+        self.by_program(BENCHYARD, line)
+    }
+
+    fn by_program(&self, program: &str, line: &str) -> Result<String> {
         let token = fs::read_to_string("data/admin.token")?;
         output(
-            Command::new(BENCHYARD)
+            Command::new(program)
                 .args(line.split(' '))
                 .env("BENCHYARD_TOKEN", token.trim())
                 .env("BENCHYARD_URL", "http://127.0.0.1:7070"),

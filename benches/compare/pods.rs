@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use crate::{BENCHYARD, Row, Sample, Server, commit, output, seconds, sh};
 
+const CLIENT: &str = env!("CARGO_BIN_EXE_benchyard-client");
 const IMAGE: &str = "k8s-lab.invalid/tiny:1";
 const LAB: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/k8s-lab");
 
@@ -27,10 +28,16 @@ pub fn measure() -> Result<Vec<Row>> {
     fs::write("benchyard.yaml", format!("providers: {{ cluster: {{ {provider} }} }}"))?;
     commit()?;
     let server = Server::start()?;
-    let ours = Sample::of(21, |_| {
-        server.at_rest(3)?;
-        seconds(|| server.by("run plain -- true"))
-    })?;
+    let run_true = |program| {
+        Sample::of(21, |_| {
+            server.at_rest(3)?;
+            seconds(|| server.by_program(program, "run plain -- true"))
+        })
+    };
+    let ours = [
+        ("`benchyard-client run -- true`, warm pod", run_true(CLIENT)?),
+        ("`benchyard run -- true`, warm pod", run_true(BENCHYARD)?),
+    ];
     server.at_rest(3)?;
 
     let create = Sample::of(7, |round| {
@@ -42,9 +49,9 @@ pub fn measure() -> Result<Vec<Row>> {
     })?;
     let exec = Sample::of(21, |_| seconds(|| kubectl("exec pod-0 -- true")))?;
     output(Command::new(LAB).args(["down", "cluster"]))?;
-    let path = "`run -- true`, warm pod";
-    Ok(vec![
-        (path, ours.clone(), "`kubectl exec true`", exec, "s", 4),
-        (path, ours, "create a pod, then `kubectl exec true`", create, "s", 30),
-    ])
+    let baselines = [("`kubectl exec true`", exec, 4), ("create a pod, then `kubectl exec true`", create, 30)];
+    let rows = |(path, ours): (_, Sample)| {
+        baselines.clone().map(|(name, theirs, target)| (path, ours.clone(), name, theirs, "s", target))
+    };
+    Ok(ours.into_iter().flat_map(rows).collect())
 }
