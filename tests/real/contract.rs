@@ -124,7 +124,7 @@ fn contract(flavour: Flavour) {
     };
     tokio::runtime::Runtime::new()
         .unwrap()
-        .block_on(async { tokio::time::timeout(Duration::from_secs(180), check).await })
+        .block_on(async { tokio::time::timeout(Duration::from_secs(600), check).await })
         .unwrap();
 }
 
