@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::json;
 
-use crate::support::{Running, run};
+use crate::support::{PERSON, Running, run};
 use crate::yard::{Flavour, Yard, benchyard, tiny};
 
 fn leased(flavour: Flavour) -> Yard {
@@ -42,28 +42,12 @@ fn exec_is_a_binary_safe_pipe(flavour: Flavour) {
 
 on!(shell_is_a_real_terminal: Podman; also Libvirt);
 fn shell_is_a_real_terminal(flavour: Flavour) {
-    const PERSON: &str = r#"
-import fcntl, os, pty, struct, sys, termios
-pid, fd = pty.fork()
-if pid == 0:
-    os.execv(sys.argv[1], [sys.argv[1], "shell", "b"])
-def say(keys, answer):
-    os.write(fd, keys)
-    seen = b""
-    while answer not in seen:
-        seen += os.read(fd, 4096)
-say(b"", b" # ")
-fcntl.ioctl(fd, termios.TIOCSWINSZ, struct.pack("HHHH", 31, 97, 0, 0))
-say(b"until test \"$(stty size)\" = '31 97'; do sleep 0.05; done; sh -c 'echo re\"\"sized; exec sleep 600'\n", b"resized")
-say(b"\x03", b" # ")
-os.write(fd, b"exit 5\n")
-sys.exit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-"#;
     let yard = leased(flavour);
     let mut person = Command::new("timeout");
     person
-        .args(["120", "python3", "-c", PERSON])
+        .args(["120", "python3", "-c", PERSON, "re\"\"sized", "resized"])
         .arg(benchyard())
+        .args(["shell", "b"])
         .env("BENCHYARD_URL", &yard.url)
         .env("BENCHYARD_TOKEN", yard.token());
     run(&mut person).exits(5);

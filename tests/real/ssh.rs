@@ -4,7 +4,7 @@ use std::fs;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use crate::support::{Ran, Running, run, until};
+use crate::support::{PERSON, Ran, Running, run, until};
 use crate::yard::{Flavour, Yard, benchyard, tiny};
 
 /// With the lease `b`, and `config` for the clients.
@@ -85,25 +85,11 @@ fn commands_and_forwards_behave_as_with_sshd() {
 
 #[test]
 fn a_terminal_follows_its_window() {
-    const PERSON: &str = r#"
-import fcntl, os, pty, struct, sys, termios
-pid, fd = pty.fork()
-if pid == 0:
-    os.execvpe("ssh", ["ssh", "-F", "config", "b"], dict(os.environ, TERM="vt220"))
-def say(keys, answer):
-    os.write(fd, keys)
-    seen = b""
-    while answer not in seen:
-        seen += os.read(fd, 4096)
-say(b"", b" # ")
-fcntl.ioctl(fd, termios.TIOCSWINSZ, struct.pack("HHHH", 31, 97, 0, 0))
-say(b"until test \"$(stty size)\" = '31 97'; do sleep 0.05; done; sh -c 'echo $TERM; exec sleep 600'\n", b"vt220")
-say(b"\x03", b" # ")
-os.write(fd, b"exit 5\n")
-sys.exit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-"#;
     let yard = busybox(Flavour::Podman);
-    run(at_desk(&yard, "timeout").args(["120", "python3", "-c", PERSON])).exits(5);
+    run(at_desk(&yard, "timeout")
+        .args(["120", "python3", "-c", PERSON, "$TERM", "vt220", "ssh", "-F", "config", "b"])
+        .env("TERM", "vt220"))
+    .exits(5);
 }
 
 /// OpenSSH's client sends no signals, so a library does.

@@ -150,3 +150,24 @@ impl Held {
         self.0.write_all(b"HTTP/1.0 200 OK\r\nContent-Length: 0\r\n\r\n").unwrap();
     }
 }
+
+/// Python that uses a shell at a terminal as a person would, and exits with 5. Arguments: a word to
+/// echo, what that must show, and the command that opens the shell.
+pub const PERSON: &str = r#"
+import fcntl, os, pty, struct, sys, termios
+echoed, shown, *shell = map(os.fsencode, sys.argv[1:])
+pid, fd = pty.fork()
+if pid == 0:
+    os.execvp(shell[0], shell)
+def say(keys, answer):
+    os.write(fd, keys)
+    seen = b""
+    while answer not in seen:
+        seen += os.read(fd, 4096)
+say(b"", b" # ")
+fcntl.ioctl(fd, termios.TIOCSWINSZ, struct.pack("HHHH", 31, 97, 0, 0))
+say(b"until test \"$(stty size)\" = '31 97'; do sleep 0.05; done; sh -c 'echo %s; exec sleep 600'\n" % echoed, shown)
+say(b"\x03", b" # ")
+os.write(fd, b"exit 5\n")
+sys.exit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+"#;
