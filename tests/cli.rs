@@ -92,3 +92,24 @@ fn a_folder_of_other_files_is_not_taken_for_the_data_folder() {
     let (status, _, said) = benchyard(dir.path(), "serve");
     assert!(status == 1 && said.contains("it holds other files"), "{said}");
 }
+
+#[test]
+fn a_first_request_is_repeated_if_the_server_asks_for_it() {
+    use std::io::{BufRead, BufReader, Write};
+
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for (status, body) in
+            [("503 Unavailable", r#"{"error":"the connection to the bench was lost"}"#), ("200 OK", "[]")]
+        {
+            let (mut client, _) = listener.accept().unwrap();
+            BufReader::new(&client).lines().find(|line| line.as_ref().unwrap().is_empty());
+            write!(client, "HTTP/1.1 {status}\r\nConnection: close\r\n\r\n{body}").unwrap();
+        }
+    });
+    let mut command = Command::new(env!("CARGO_BIN_EXE_benchyard"));
+    let output =
+        command.args(["pools", "--json"]).env("BENCHYARD_URL", url).env("BENCHYARD_TOKEN", "t").output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stdout).trim(), "[]", "{output:?}");
+}

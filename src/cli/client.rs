@@ -113,9 +113,12 @@ impl Client {
             self.away.store(false, Ordering::Relaxed);
             return Ok(Ok(response));
         }
-        let failure = response.json().await.map_or_else(
+        let failure = response.json::<Failure>().await;
+        // Only our server answers in this shape, and its 503 asks for another try.
+        self.answered.fetch_or(failure.is_ok(), Ordering::Relaxed);
+        let failure = failure.map_or_else(
             |_| format!("{} answered {status}; is that a Benchyard server?", self.base),
-            |failure: Failure| failure.error,
+            |failure| failure.error,
         );
         match status {
             StatusCode::BAD_GATEWAY | StatusCode::SERVICE_UNAVAILABLE | StatusCode::GATEWAY_TIMEOUT => {
@@ -135,9 +138,9 @@ impl Client {
         let started = Instant::now();
         loop {
             match self.attempt(request()?).await? {
-                Err(_) if self.answered.load(Ordering::Relaxed) && started.elapsed() < PATIENCE => {
+                Err(error) if self.answered.load(Ordering::Relaxed) && started.elapsed() < PATIENCE => {
                     if started.elapsed() > Duration::from_secs(1) && !self.away.swap(true, Ordering::Relaxed) {
-                        say("the server is away; waiting for it to come back");
+                        say(format_args!("{error:#}; trying again"));
                     }
                     tokio::time::sleep(
                         (started.elapsed() / 4).clamp(Duration::from_millis(50), Duration::from_secs(1)),
