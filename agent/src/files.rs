@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, chown};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use crate::protocol::{Access, Entry};
 use crate::{Tried, accounts};
@@ -173,6 +173,9 @@ fn unpack_into(archive: &mut impl Read, folder: &Path, single: Option<&str>) -> 
     fs::create_dir_all(folder)?;
     let mut entries = tar::Archive::new(&mut *archive);
     let mut folders = Vec::new();
+    // Where the last file went. Checking a folder costs more than writing a small file, and only
+    // another kind of entry can change where it leads.
+    let mut checked = None;
     for entry in entries.entries()? {
         let mut entry = entry?;
         // Whoever asked for one name must not be sent another.
@@ -188,9 +191,15 @@ fn unpack_into(archive: &mut impl Read, folder: &Path, single: Option<&str>) -> 
         if single.is_some() && entry.path()?.parent().is_some_and(|above| passes_link(folder, above)) {
             return Err(io::Error::other(format!("{} would be written through a link", entry.path()?.display())));
         }
-        match entry.header().entry_type().is_dir() {
-            true => folders.push(entry),
-            false => _ = entry.unpack_in(folder)?,
+        let (kind, path) = (entry.header().entry_type(), entry.path()?.into_owned());
+        let is_plain = kind.is_file() && path.components().all(|part| matches!(part, Component::Normal(_)));
+        let above = path.parent().filter(|_| is_plain).map(Path::to_owned);
+        if kind.is_dir() {
+            folders.push(entry);
+        } else if above.is_some() && above == checked {
+            entry.unpack(folder.join(&path))?;
+        } else {
+            checked = entry.unpack_in(folder)?.then_some(above).flatten();
         }
     }
     // Last, and from the inside out, because a folder may be read-only.
@@ -246,6 +255,23 @@ mod tests {
                 list(dir.path(), &[glob.into()]).unwrap().into_iter().map(|entry| entry.path).collect();
             assert_eq!(listed.join(" "), expected, "{glob}");
         }
+    }
+
+    #[test]
+    fn a_folder_is_checked_anew_after_a_link() {
+        let (dir, mut archive) = (tempfile::tempdir().unwrap(), tar::Builder::new(Vec::new()));
+        let entries = [("real/a", None), ("way", Some("real")), ("way/b", None), ("way/c", None)];
+        for (path, link) in entries.into_iter().chain([("way", Some("..")), ("way/d", None)]) {
+            let mut header = tar::Header::new_gnu();
+            header.set_size(0);
+            if let Some(to) = link {
+                header.set_entry_type(tar::EntryType::Symlink);
+                header.set_link_name(to).unwrap();
+            }
+            archive.append_data(&mut header, path, io::empty()).unwrap();
+        }
+        assert!(unpack(&archive.into_inner().unwrap()[..], &dir.path().join("in"), None).is_err());
+        assert!(dir.path().join("in/real/c").exists() && !dir.path().join("d").exists());
     }
 
     #[test]
