@@ -1,4 +1,5 @@
-//! Times jobs that start themselves, on Podman and a git host on loopback. `--small` only shows that it works.
+//! Times jobs that start themselves, on Podman and a git host on loopback. `--small` only shows that it works,
+//! and `--no-idle` leaves out the long wait.
 
 #[path = "../../tests/real/git_host.rs"]
 #[expect(dead_code, reason = "the tests use all of it")]
@@ -13,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::{BENCHYARD, Sample, Server, commit, output, seconds, sh};
+use crate::{BENCHYARD, Row, Sample, Server, commit, output, seconds, sh};
 use git_host::GitHost;
 
 const URL: &str = "http://127.0.0.1:7070";
@@ -27,8 +28,9 @@ struct Size {
     poll: Duration,
 }
 
-pub fn measure() -> Result<()> {
-    let size = match std::env::args().any(|word| word == "--small") {
+pub fn measure() -> Result<Vec<Row>> {
+    let is_given = |flag| std::env::args().any(|word| word == flag);
+    let size = match is_given("--small") {
         true => Size { rounds: 5, files: 200, repositories: 50, stanzas: 1000, poll: Duration::from_secs(10) },
         false => Size { rounds: 21, files: 2000, repositories: 1000, stanzas: 63_000, poll: Duration::from_mins(5) },
     };
@@ -45,13 +47,11 @@ pub fn measure() -> Result<()> {
     fs::write("lab/roles/tiny.yaml", "image: tiny\nsize: { memory: 128MiB }\npool: { warm: 1 }")?;
     write_sources(0..size.files, 0)?;
     sh(&format!("git -C host/shop repack -adq; git clone -q --bare {}/shop clone", host.url))?;
-    let rows = [webhook(&host, &size)?, idle(&host, &size)?];
-    println!("\n| Path | Benchyard | Baseline | Target |\n|---|---|---|---|\n{}", rows.join("\n"));
-    Ok(())
-}
-
-fn verdict(met: bool) -> &'static str {
-    if met { "met" } else { "missed" }
+    let mut rows = vec![webhook(&host, &size)?];
+    if !is_given("--no-idle") {
+        rows.push(idle(&host, &size)?);
+    }
+    Ok(rows)
 }
 
 fn noise(seed: impl std::fmt::Debug) -> String {
@@ -115,7 +115,7 @@ async fn until_output(client: &reqwest::Client, token: &str, commit: &str) -> Re
     Ok(())
 }
 
-fn webhook(host: &GitHost, size: &Size) -> Result<String> {
+fn webhook(host: &GitHost, size: &Size) -> Result<Row> {
     eprintln!("measuring webhooks");
     write_job("shop", &format!("push: {{ repo: '{}/shop', poll: 1h }}", host.url))?;
     let (server, client) = (serve(1)?, reqwest::Client::builder().timeout(Duration::from_mins(2)).build()?);
@@ -142,14 +142,17 @@ fn webhook(host: &GitHost, size: &Size) -> Result<String> {
     let (ours, plain, hand_over) = (sample(0)?, sample(1)?, sample(2)?);
     let target = 2.0 * plain.median() + hand_over.median();
     server.at_rest(1)?;
-    Ok(format!(
-        "| Webhook to the first step's output, {} files | {} | `git fetch` and `git archive`: {}; warm hand-over: {} | {target:.3} s, {} |",
-        size.files,
-        ours.show("s"),
-        plain.show("s"),
-        hand_over.show("s"),
-        verdict(ours.median() <= target)
-    ))
+    Ok(Row {
+        path: format!("Webhook to the first step's output, {} files", size.files),
+        ours: ours.show("s"),
+        baseline: format!(
+            "`git fetch` and `git archive`: {}; warm hand-over: {}",
+            plain.show("s"),
+            hand_over.show("s")
+        ),
+        target: format!("{target:.3} s"),
+        met: ours.median() <= target,
+    })
 }
 
 /// An APT repository whose stanzas are as long as Debian's, 800 bytes, with Debian's xz dictionary.
@@ -189,7 +192,7 @@ fn cpu_seconds(server: &Server) -> Result<f64> {
     Ok(ticks / sh("getconf CLK_TCK")?.parse::<f64>()?)
 }
 
-fn idle(host: &GitHost, size: &Size) -> Result<String> {
+fn idle(host: &GitHost, size: &Size) -> Result<Row> {
     let Size { repositories, stanzas, poll, .. } = *size;
     eprintln!("measuring an idle server for {poll:?}");
     sh("cd host/shop; for n in $(seq 20); do git branch branch-$n; git tag v$n; done; git pack-refs --all")?;
@@ -219,9 +222,11 @@ fn idle(host: &GitHost, size: &Size) -> Result<String> {
     ensure!(host.calls("Packages.xz").len() >= 2, "the new index was not read");
     ensure!(server.by("runs --json")? == runs, "a run was started");
     ensure!(!fs::read_to_string("server.log")?.contains("cannot watch"), "{}", sh("grep 'cannot watch' server.log")?);
-    Ok(format!(
-        "| Idle, polling {repositories} repositories and an index of {stanzas} packages every {poll:?} \
-         | {percent:.2}% of a core, {peak:.0} MB at most | | 2% and 150 MB, {} |",
-        verdict(percent < 2.0 && peak < 150.0)
-    ))
+    Ok(Row {
+        path: format!("Idle, polling {repositories} repositories and an index of {stanzas} packages every {poll:?}"),
+        ours: format!("{percent:.2}% of a core, {peak:.0} MB at most"),
+        baseline: String::new(),
+        target: "2% and 150 MB".into(),
+        met: percent < 2.0 && peak < 150.0,
+    })
 }

@@ -17,7 +17,28 @@ use serde_json::Value;
 const BENCHYARD: &str = env!("CARGO_BIN_EXE_benchyard");
 
 /// The path, our sample, the baseline, its sample, the unit, and the ratio to reach.
-type Row = (&'static str, Sample, &'static str, Sample, &'static str, u32);
+type Comparison = (&'static str, Sample, &'static str, Sample, &'static str, u32);
+
+struct Row {
+    path: String,
+    ours: String,
+    baseline: String,
+    target: String,
+    met: bool,
+}
+
+impl From<Comparison> for Row {
+    fn from((path, ours, name, theirs, unit, target): Comparison) -> Row {
+        let ratio = theirs.median() / ours.median();
+        Row {
+            path: path.into(),
+            ours: ours.show(unit),
+            baseline: format!("{name}: {}", theirs.show(unit)),
+            target: format!("{ratio:.1}x, against {target}x"),
+            met: ratio >= f64::from(target),
+        }
+    }
+}
 
 fn sh(script: &str) -> Result<String> {
     output(Command::new("sh").args(["-ec", script]))
@@ -120,20 +141,14 @@ fn main() -> Result<()> {
     std::env::set_current_dir(&dir)?;
     println!("{}.", sh("echo $(nproc) cores, $(sed -n 's/^model name.*: //p' /proc/cpuinfo | head -1)")?);
     let rows = match std::env::args().nth(1).as_deref() {
-        Some("vms") => vms::measure()?,
-        Some("events") => return events::measure(),
-        Some("pods") => pods::measure()?,
+        Some("vms") => vms::measure()?.into_iter().map(Row::from).collect(),
+        Some("events") => events::measure()?,
+        Some("pods") => pods::measure()?.into_iter().map(Row::from).collect(),
         _ => anyhow::bail!("run scripts/bench"),
     };
-    println!("\n| Path | Benchyard | Baseline | | Ratio | Target |\n|---|---|---|---|---|---|");
-    for (path, ours, name, theirs, unit, target) in rows {
-        let ratio = theirs.median() / ours.median();
-        let verdict = if ratio >= f64::from(target) { "met" } else { "missed" };
-        println!(
-            "| {path} | {} | {name} | {} | {ratio:.1}x | {target}x, {verdict} |",
-            ours.show(unit),
-            theirs.show(unit)
-        );
+    println!("\n| Path | Benchyard | Baseline | Target |\n|---|---|---|---|");
+    for Row { path, ours, baseline, target, met } in rows {
+        println!("| {path} | {ours} | {baseline} | {target}: {} |", if met { "met" } else { "missed" });
     }
     Ok(())
 }

@@ -5,13 +5,13 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::{BENCHYARD, Row, Sample, Server, commit, output, seconds, sh};
+use crate::{BENCHYARD, Comparison, Sample, Server, commit, output, seconds, sh};
 
 const CLIENT: &str = env!("CARGO_BIN_EXE_benchyard-client");
 const IMAGE: &str = "k8s-lab.invalid/tiny:1";
 const LAB: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/k8s-lab");
 
-pub fn measure() -> Result<Vec<Row>> {
+pub fn measure() -> Result<Vec<Comparison>> {
     let programs = format!("{}/kubernetes/bin", std::env::var("BENCHYARD_PROGRAMS")?);
     let kubeconfig = output(Command::new(LAB).args(["up", "cluster"]).env("K8S_BIN", &programs))?;
     output(Command::new(LAB).args(["import", "cluster", IMAGE, "/run/fixtures/tiny/rootfs.tar"]))?;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use crate::baseline::Baseline;
-use crate::{BENCHYARD, Row, Sample, Server, commit, output, seconds, sh, workload};
+use crate::{BENCHYARD, Comparison, Sample, Server, commit, output, seconds, sh, workload};
 
 /// Lets a machine that has just started come to rest before it is measured.
 pub const REST: Duration = Duration::from_secs(10);
@@ -33,7 +33,7 @@ fn set_warm(server: &Server, warm: usize) -> Result<Vec<String>> {
     Ok(sh("virsh -q list --name")?.lines().filter(|name| name.starts_with("benchyard-")).map(String::from).collect())
 }
 
-pub fn measure() -> Result<Vec<Row>> {
+pub fn measure() -> Result<Vec<Comparison>> {
     output(Command::new(BENCHYARD).args(["init", "."]))?;
     sh("rm lab/roles/*; ssh-keygen -q -t ed25519 -N '' -f key")?;
     for (path, content) in workload::files(&fs::read_to_string("key.pub")?) {
