@@ -21,7 +21,7 @@ pub use forge::{Forge, ForgeKind, Forges};
 pub use notify::{Destination, DestinationKind, Smtp, SmtpTls};
 pub use provider::{Accelerator, CloneFrom, Provider, ProviderKind, PullPolicy};
 pub use repositories::RepositoryAccess;
-pub use retention::Unused;
+pub use retention::{Limits, Retention, Unused};
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
@@ -40,7 +40,7 @@ pub struct Settings {
     pub providers: BTreeMap<String, Provider>,
     pub images: Images,
     pub repositories: repositories::Repositories,
-    pub retention: retention::Retention,
+    pub retention: Retention,
     pub secrets: BTreeMap<String, RoleSecret>,
     pub leases: Leases,
     pub runs: Runs,

@@ -148,6 +148,20 @@ CREATE TABLE observed (
     PRIMARY KEY (job, subject)
 );
 
+CREATE TABLE pauses (
+    job       TEXT PRIMARY KEY,
+    paused_by TEXT NOT NULL
+);
+
+-- The newest event of each lane that a paused job has yet to start on.
+CREATE TABLE deferred (
+    job     TEXT NOT NULL,
+    lane    TEXT NOT NULL,
+    event   TEXT NOT NULL,
+    seen_at BIGINT NOT NULL,
+    PRIMARY KEY (job, lane)
+);
+
 -- What a finished run's log or files take up; the size is 0 once they are removed.
 CREATE TABLE blobs (
     run         TEXT NOT NULL REFERENCES runs (id),
@@ -207,7 +221,8 @@ CREATE INDEX outbox_by_hold ON outbox (destination, hold_until);
 
 -- Those whose committers have been told.
 CREATE TABLE broken_changes (
-    lab_commit TEXT PRIMARY KEY
+    lab_commit TEXT PRIMARY KEY,
+    told_at    BIGINT NOT NULL
 );
 
 -- The latest verdict of each job, matrix cell and ref. The runs themselves may be gone.

@@ -1,8 +1,9 @@
-//! `jobs`, `start` and `rerun`.
+//! `jobs`, `start`, `rerun` and `pause`.
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
+use reqwest::Method;
 
 use super::client::Client;
 use super::look::{or_dash, roughly, word};
@@ -10,10 +11,10 @@ use super::run::{conclude, follow};
 use super::screen::{Wait, print, print_json, print_table, say};
 use super::variable;
 use crate::ids::RunId;
-use crate::job::{ERRORED, JobStatus};
+use crate::job::{ERRORED, JobStatus, StartWish};
 use crate::moment::Moment;
 use crate::store::RunState;
-use crate::web::jobs::StartWish;
+
 use crate::web::runs::RunView;
 
 pub async fn list(client: &Client, json: bool) -> Result<()> {
@@ -28,6 +29,7 @@ pub async fn list(client: &Client, json: bool) -> Result<()> {
             _ if job.on.is_empty() => "by hand".into(),
             _ => job.on.join("; "),
         };
+        let on = job.paused_by.iter().fold(on, |on, user| format!("paused by {user}; {on}"));
         [
             job.name.clone(),
             or_dash(last.map(|run| run.id)),
@@ -48,6 +50,38 @@ pub async fn list(client: &Client, json: bool) -> Result<()> {
     Ok(())
 }
 
+/// What to tell someone who has asked for the logs of a job, if `name` is one.
+pub async fn instead_of_logs(client: &Client, name: &str) -> Option<anyhow::Error> {
+    let jobs: Vec<JobStatus> = client.get(&["jobs"]).await.ok()?;
+    let mend = match jobs.into_iter().find(|job| job.name == name)?.last_run {
+        Some(last) => {
+            format!("`benchyard logs {}` shows the last, and `benchyard runs --job {name}` lists all", last.id)
+        }
+        None => format!("`benchyard start {name} --follow` makes the first"),
+    };
+    Some(anyhow!("{name} is a job, and logs belong to its runs; {mend}"))
+}
+
+#[derive(clap::Args)]
+pub struct Pause {
+    job: String,
+    /// Resume it, with one run for each ref, package or followed job that has changed meanwhile
+    #[arg(long)]
+    undo: bool,
+}
+
+impl Pause {
+    pub async fn execute(self, client: &Client) -> Result<()> {
+        let (name, method) = (&self.job, if self.undo { Method::DELETE } else { Method::PUT });
+        client.once(client.request(method, &["jobs", name, "pause"])).await?;
+        say(match self.undo {
+            true => format!("job {name} starts runs again"),
+            false => format!("job {name} starts no new run; `benchyard pause {name} --undo` resumes it"),
+        });
+        Ok(())
+    }
+}
+
 #[derive(clap::Args)]
 pub struct Following {
     /// Show the output, and exit as `run` does, with the status of the first run that did not pass
@@ -61,13 +95,16 @@ pub struct Start {
     /// Give one of the job's parameters a value
     #[arg(long, short, value_name = "NAME=VALUE", value_parser = variable)]
     param: Vec<(String, String)>,
+    /// Check out this branch, tag or commit instead of the job's own
+    #[arg(long = "ref", value_name = "REF")]
+    reference: Option<String>,
     #[command(flatten)]
     following: Following,
 }
 
 impl Start {
     pub async fn execute(self, client: &Client, json: bool) -> Result<u8> {
-        let wish = StartWish { parameters: self.param.into_iter().collect() };
+        let wish = StartWish { parameters: self.param.into_iter().collect(), reference: self.reference };
         let mut runs: Vec<RunView> = client.post(&["jobs", &self.job, "start"], &wish).await?;
         let status = self.following.see(client, &mut runs, json).await?;
         if json { print_json(&runs).map(|()| status) } else { Ok(status) }

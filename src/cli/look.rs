@@ -1,8 +1,9 @@
 //! The commands that look and steer.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use reqwest::Method;
 
 use super::client::Client;
@@ -186,14 +187,31 @@ impl Logs {
 
     pub async fn execute(self, client: &Client) -> Result<()> {
         if self.of.parse::<RunId>().is_err() {
-            return self.of_role(client).await;
+            return match self.of_role(client).await {
+                Err(error) => Err(super::jobs::instead_of_logs(client, &self.of).await.unwrap_or(error)),
+                shown => shown,
+            };
         }
         super::run::follow(client, &self.of, self.follow, false, || ()).await?;
         let run: RunView = client.get(&["runs", &self.of]).await?;
         run.notes.iter().for_each(say);
+        if run.state == RunState::Queued {
+            let why = run.waiting.map(|waiting| format!(": {}", waiting.reason)).unwrap_or_default();
+            say(format_args!("run {0} has not started{why}; `benchyard logs {0} --follow` waits for it", run.id));
+        }
         run.reason.inspect(|reason| say(format_args!("run {} {}: {reason}", run.id, word(run.state))));
         Ok(())
     }
+}
+
+pub async fn download(client: &Client, id: RunId, dir: Option<PathBuf>) -> Result<()> {
+    let RunView { state, .. } = client.get(&["runs", &id.to_string()]).await?;
+    ensure!(
+        state.is_final(),
+        "run {id} is {}, and its files are collected at its end; `benchyard logs {id} --follow` waits for that",
+        word(state)
+    );
+    super::run::download(client, id, &dir.unwrap_or(id.to_string().into())).await
 }
 
 pub async fn cancel(client: &Client, id: RunId, json: bool) -> Result<()> {

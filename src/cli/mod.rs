@@ -107,6 +107,8 @@ enum Command {
     Start(jobs::Start),
     /// Repeat a job's run, with the same commit, package and role version
     Rerun(jobs::Rerun),
+    /// Stop a job from starting runs, or let it again
+    Pause(jobs::Pause),
     /// List runs, newest first
     Runs(look::Runs),
     /// Print a run's output, or the log of a role's latest build
@@ -221,6 +223,7 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Start(start) => return start.execute(&client()?, json).await,
         Command::Rerun(rerun) => return rerun.execute(&client()?, json).await,
         Command::Jobs => jobs::list(&client()?, json).await,
+        Command::Pause(pause) => pause.execute(&client()?).await,
         Command::Init(_)
         | Command::Check(_)
         | Command::Explain(_)
@@ -253,7 +256,7 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Leases => look::leases(&client()?, json).await,
         Command::Runs(runs) => runs.execute(&client()?, json).await,
         Command::Logs(logs) => logs.execute(&client()?).await,
-        Command::Download { run, dir } => run::download(&client()?, run, &dir.unwrap_or(run.to_string().into())).await,
+        Command::Download { run, dir } => look::download(&client()?, run, dir).await,
         Command::Cancel { run } => look::cancel(&client()?, run, json).await,
         Command::Approve { run } => look::approve(&client()?, run, json).await,
         Command::Rebuild { role } => look::rebuild(&client()?, &role).await,

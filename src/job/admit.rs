@@ -6,27 +6,22 @@ use anyhow::{Context, Result, ensure};
 
 use super::attempt::Secrets;
 use super::drive::Driver;
-use super::{Cause, JOBS_USER, OVERHEAD, Order, Runs};
-use crate::lab::{Job, JobPriority, Variant};
+use super::{Cause, JOBS_USER, OVERHEAD, Order, Runs, for_good};
+use crate::lab::{Job, Variant};
 use crate::moment::Moment;
 use crate::pool::{LeaseRequest, Refusal, Waiting};
-use crate::store::{Lease, NewLease, Priority, Run, Snapshot, Token};
+use crate::store::{Lease, NewLease, Run, Snapshot, Token};
 
 /// How soon a waiting run sees that the lab has raised its job's `concurrency`.
 const RECHECK: Duration = Duration::from_secs(30);
 
 /// Whom a job leases as.
 pub fn token_of(job: &Job) -> Token {
-    let priority = match job.priority {
-        JobPriority::Low => Priority::Low,
-        JobPriority::Normal => Priority::Normal,
-        JobPriority::High => Priority::High,
-    };
     Token {
         name: format!("job:{}", job.name),
         user: JOBS_USER.into(),
         admin: false,
-        priority,
+        priority: job.priority,
         created_at: Moment::now(),
     }
 }
@@ -66,9 +61,8 @@ impl Driver<'_> {
                 continue;
             }
             let cause = Cause::of(&run)?.context("it has no cause")?;
-            let reveal = |name: &String| match pool.settings.secret_for_job(&job.name, name) {
-                Ok(value) => Ok((name.clone(), value)),
-                Err(error) => Err(Refusal::Invalid(format!("{error:#}"))),
+            let reveal = |name: &String| {
+                pool.settings.secret_for_job(&job.name, name).map(|value| (name.clone(), value)).map_err(for_good)
             };
             let secrets = job.secrets.iter().filter(|_| !cause.untrusted).map(reveal).collect::<Result<_, _>>()?;
             if run.lease.is_some() {
@@ -88,7 +82,7 @@ impl Driver<'_> {
     async fn draft(&self, job: &Job) -> Result<NewLease> {
         let (pool, order, token) = (&self.runs.pool, &self.order, token_of(job));
         let afterwards = job.steps.iter().filter(|step| step.always).map(|step| step.allowed(Duration::ZERO));
-        let ttl = job.timeout.0 + afterwards.sum() + OVERHEAD;
+        let ttl = job.timeout.0 + afterwards.sum::<Duration>() + OVERHEAD;
         pool.check_ttl("a time-out", job.timeout.0)?;
         let mut whole = None::<NewLease>;
         for (slot, role) in job.roles(&order.cell).into_iter().enumerate() {
@@ -128,16 +122,16 @@ impl Driver<'_> {
     /// Refuses benches that the run must not have, and says how they differ from what was meant.
     pub async fn examine(&self, lease: &Lease, cause: Option<&Cause>) -> Result<Vec<String>> {
         let (Some(job), Some(cause)) = (&self.order.job, cause) else { return Ok(Vec::new()) };
-        let (pool, mut notes) = (&self.runs.pool, Vec::new());
+        let (pool, stranger, mut notes) = (&self.runs.pool, cause.stranger(), Vec::new());
         if cause.untrusted && !job.secrets.is_empty() {
-            notes.push(format!("a fork's request gets no secrets, so it ran without {}", job.secrets.join(", ")));
+            notes.push(format!("{stranger} gets no secrets, so it ran without {}", job.secrets.join(", ")));
         }
         for (index, slot) in lease.slots.iter().enumerate() {
             let (now, role) = (lease.leased(index)?.snapshot, Variant::of(&slot.role).role);
             ensure!(
                 !cause.untrusted || !pool.holds_secrets(now).await?,
                 Refusal::Invalid(format!(
-                    "the recipes of role {role} use secrets, which a fork's request could read on the bench; test requests on a role without any"
+                    "the recipes of role {role} use secrets, which {stranger} could read on the bench; test it on a role without any"
                 ))
             );
             let Some(&former) = self.order.like.get(index).filter(|&&former| former != now) else { continue };

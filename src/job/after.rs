@@ -5,7 +5,8 @@ use std::io::Seek;
 
 use anyhow::{Context, Result};
 
-use super::{Cause, Event, Runs, Upstream, WORK};
+use super::queue::{Effects, Trigger};
+use super::{Cause, Event, Runs, Upstream, WORK, for_good};
 use crate::guest::Guest;
 use crate::store::{Run, RunState, Transaction};
 
@@ -14,27 +15,26 @@ const FOLDER: &str = "upstream";
 
 impl Runs {
     /// In the transaction that stores `run`'s verdict, so each pass counts exactly once.
-    pub(super) async fn queue_followers(&self, tx: &mut Transaction, run: &Run) -> Result<Vec<Run>> {
-        let mut queued = Vec::new();
+    pub(super) async fn queue_followers(&self, tx: &mut Transaction, run: &Run, effects: &mut Effects) -> Result<()> {
         let (Some(name), Some(cause), RunState::Passed) = (&run.job, Cause::of(run)?, run.state) else {
-            return Ok(queued);
+            return Ok(());
         };
-        let pull_request =
-            cause.event == Event::PullRequest || cause.after.is_some_and(|upstream| upstream.pull_request);
+        let pull_request = cause.event == Event::PullRequest
+            || cause.unwatched
+            || cause.after.is_some_and(|upstream| upstream.pull_request);
         let mut followers = self.jobs();
-        followers.retain(|job| {
-            job.on.after.iter().any(|after| after.job == *name && (after.pull_requests || !pull_request))
-        });
+        followers.retain(|job| job.follows(name, pull_request));
         if followers.is_empty() {
-            return Ok(queued);
+            return Ok(());
         }
         // A re-run stands in for the run that it repeats.
         let batch = self.pool.store.batch(tx, run.batch).await?;
         let cells: BTreeMap<_, _> = batch.iter().map(|run| (&run.cell, run)).collect();
         if cells.values().any(|run| run.state != RunState::Passed) || cells[&run.cell].id != run.id {
-            return Ok(queued);
+            return Ok(());
         }
         let upstream = Upstream { job: name.clone(), runs: cells.values().map(|run| run.id).collect(), pull_request };
+        let lane = format!("after {name} {}", cause.commit.as_ref().map_or("", |commit| &commit.reference));
         for job in followers {
             let commit = cause.commit.clone().filter(|commit| {
                 job.checkout.as_ref().is_none_or(|checkout| checkout.repo.is_same_repository(&commit.repo))
@@ -47,18 +47,20 @@ impl Runs {
                 package,
                 after,
                 untrusted,
+                unwatched: cause.unwatched,
                 ..Cause::default()
             };
-            queued.extend(self.queue(tx, &job, cause, None, false).await?);
+            let trigger = Trigger { lane: lane.clone(), cause: Some(cause), supersedes: false, held: false };
+            self.trigger(tx, &job, trigger, effects).await?;
         }
-        Ok(queued)
+        Ok(())
     }
 
     pub(super) async fn bring_files(&self, guest: &Guest, upstream: &Upstream) -> Result<()> {
         let mut folders = Vec::new();
         for &id in &upstream.runs {
             let cell = self.get(id).await?.cell.replace(", ", ",").replace('/', "_");
-            self.still_has(id, crate::store::Blob::Files).await?;
+            self.still_has(id, crate::store::Blob::Files).await.map_err(for_good)?;
             folders.push((format!("{FOLDER}/{cell}"), self.folders.files(id)));
         }
         let data = self.pool.settings.data.clone();

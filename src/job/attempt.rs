@@ -164,12 +164,13 @@ impl Attempt<'_> {
         let Driver { runs, order, progress, .. } = self.driver;
         let mask = runs.folders.mask(self.run.id)?.into_iter().chain(self.secrets.values().cloned()).collect();
         let mut collector =
-            Collector::new(runs.folders.files(self.run.id), runs.pool.settings.runs.max_artifacts, mask);
+            Collector::new(runs.folders.begin_files(self.run.id)?, runs.pool.settings.runs.max_artifacts, mask);
         let slots: Vec<_> = self.benches.keys().copied().filter(|&slot| self.runs_on(slot)).collect();
         for slot in &slots {
             let (guest, stale) = (runs.pool.reach(self.benches[slot]).await?, progress.lock().prepared[slot].1.clone());
             collector.collect(&guest, order.bench_name(*slot).filter(|_| slots.len() > 1), order, &stale).await?;
         }
+        runs.folders.publish_files(self.run.id)?;
         Ok(collector)
     }
 }

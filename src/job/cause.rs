@@ -43,6 +43,8 @@ pub struct Cause {
     pub rerun_of: Option<RunId>,
     /// It runs a stranger's code, and so gets no secrets.
     pub untrusted: bool,
+    /// Its ref was chosen by hand, and is none that the job watches. It then counts as a request's run does.
+    pub unwatched: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
@@ -80,6 +82,11 @@ impl Cause {
     /// `None` for `benchyard run`.
     pub fn of(run: &Run) -> anyhow::Result<Option<Cause>> {
         Ok(run.cause.as_deref().map(serde_json::from_str).transpose()?)
+    }
+
+    /// What an untrusted run is, for messages.
+    pub(super) fn stranger(&self) -> &'static str {
+        if self.unwatched { "a ref that the job doesn't watch" } else { "a fork's request" }
     }
 
     /// What steps are told of it.

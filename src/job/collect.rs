@@ -106,11 +106,13 @@ impl Collector {
                     if self.report.tests.len() + all.tests.len() + report.tests.len() > MAX_TESTS
                         || self.text > MAX_TEXT
                     {
-                        self.problems.push(format!(
-                            "the results are over a run's limit of {MAX_TESTS} tests or {} of text",
-                            ByteSize(MAX_TEXT as u64)
-                        ));
-                        break;
+                        let text = ByteSize(MAX_TEXT as u64);
+                        let over = format!("the results are over a run's limit of {MAX_TESTS} tests or {text} of text");
+                        if !self.problems.contains(&over) {
+                            self.problems.push(over);
+                        }
+                        // The other files have yet to be masked.
+                        continue;
                     }
                     attachments.extend(report.tests.iter().map(|test| candidates(test, &entry.path)));
                     all.merge(report);

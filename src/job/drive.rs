@@ -11,6 +11,7 @@ use tracing::{error, info};
 
 use super::attempt::{Attempt, process_id};
 use super::progress::Progress;
+use super::queue::Effects;
 use super::verdict::{Ending, Results, Summary, verdict};
 use super::{Live, Order, Runs, outcomes};
 use crate::moment::Moment;
@@ -30,6 +31,18 @@ pub(super) type Outcome = (Ending, Results, Vec<String>);
 
 pub(super) fn without_results(ending: Ending) -> Outcome {
     (ending, Results::default(), Vec::new())
+}
+
+/// Marks what another try would not mend, such as a mistake in the server's settings.
+pub(super) fn for_good(error: anyhow::Error) -> Refusal {
+    Refusal::Invalid(format!("{error:#}"))
+}
+
+pub(super) fn is_for_good(error: &anyhow::Error) -> bool {
+    matches!(
+        error.downcast_ref(),
+        Some(Refusal::Invalid(_) | Refusal::NotFound(_) | Refusal::TooLarge(_) | Refusal::Forbidden(_))
+    )
 }
 
 impl Runs {
@@ -88,14 +101,10 @@ impl Driver<'_> {
     async fn start_over(&self, fault: &anyhow::Error, retries: u32) -> Result<bool> {
         let (pool, run, former) = (&self.runs.pool, self.runs.get(self.run.id).await?, self.progress.lock().clone());
         let lease = self.runs.lease_of(&run).await?;
-        let hopeless = matches!(
-            fault.downcast_ref(),
-            Some(Refusal::Invalid(_) | Refusal::NotFound(_) | Refusal::TooLarge(_) | Refusal::Forbidden(_))
-        );
         let given_up =
             lease.as_ref().is_some_and(|lease| !matches!(lease.state, LeaseState::Active | LeaseState::Lost));
         // A second try could hide a failed test.
-        if hopeless || given_up || former.failure().is_some() || former.faults.len() >= retries as usize {
+        if is_for_good(fault) || given_up || former.failure().is_some() || former.faults.len() >= retries as usize {
             return Ok(false);
         }
         info!(run = %run.id, "starting over: {fault:#}");
@@ -144,13 +153,12 @@ impl Driver<'_> {
             let Some(run) = pool.store.finish_run(&mut tx, run.id, state, fate, &stored, summary).await? else {
                 return Ok(None);
             };
-            let mut followers = Vec::new();
+            let mut followers = Effects::default();
             if job.is_some() {
                 self.runs.announce(&mut tx, &run).await?;
-                followers = self.runs.queue_followers(&mut tx, &run).await?;
+                self.runs.queue_followers(&mut tx, &run, &mut followers).await?;
             }
-            tx.commit().await?;
-            followers.into_iter().for_each(|run| self.runs.launch(run));
+            self.runs.commit(tx, followers).await?;
             anyhow::Ok(Some(run))
         };
         let finished = loop {

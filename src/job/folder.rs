@@ -39,6 +39,10 @@ fn read_if_there<T: serde::de::DeserializeOwned>(file: &Path) -> Result<Option<T
     file.exists().then(|| Ok(serde_json::from_slice(&fs::read(file)?)?)).transpose()
 }
 
+fn remove_folder(folder: &Path) -> std::io::Result<()> {
+    if folder.exists() { fs::remove_dir_all(folder) } else { Ok(()) }
+}
+
 impl RunFolders {
     pub(super) fn open(data: &Path, unfinished: &[Run]) -> Result<RunFolders> {
         let folders = RunFolders { runs: data.join("runs"), pending: data.join("pending") };
@@ -77,6 +81,25 @@ impl RunFolders {
 
     pub(super) fn files(&self, id: RunId) -> PathBuf {
         self.runs.join(id.to_string()).join("files")
+    }
+
+    /// Result files are masked only once they have been read, so nobody is shown this folder.
+    fn collecting(&self, id: RunId) -> PathBuf {
+        self.runs.join(id.to_string()).join("collecting")
+    }
+
+    /// An empty place for the run's files.
+    pub(super) fn begin_files(&self, id: RunId) -> Result<PathBuf> {
+        remove_folder(&self.collecting(id))?;
+        Ok(self.collecting(id))
+    }
+
+    pub(super) fn publish_files(&self, id: RunId) -> Result<()> {
+        self.clear_files(id)?;
+        if self.collecting(id).exists() {
+            fs::rename(self.collecting(id), self.files(id))?;
+        }
+        Ok(())
     }
 
     /// In files, not rows, so that its secrets are gone once they are removed.
@@ -118,13 +141,14 @@ impl RunFolders {
 
     /// Drops what an attempt that was given up had collected.
     pub(super) fn clear_files(&self, id: RunId) -> Result<()> {
-        Ok(Some(self.files(id)).filter(|files| files.exists()).map_or(Ok(()), fs::remove_dir_all)?)
+        Ok(remove_folder(&self.files(id))?)
     }
 
     pub(super) fn clear_pending(&self, id: RunId) {
         // What stays is removed at the next start.
-        if let Err(error) = self.pending_files(id).iter().try_for_each(|file| remove_file(file)) {
-            tracing::warn!(run = %id, %error, "cannot remove a run's upload");
+        let removed = self.pending_files(id).iter().try_for_each(|file| remove_file(file));
+        if let Err(error) = removed.and(remove_folder(&self.collecting(id))) {
+            tracing::warn!(run = %id, %error, "cannot remove what a run has left");
         }
     }
 
@@ -149,16 +173,25 @@ impl RunFolders {
         Ok(files)
     }
 
+    /// The log, and the lists of packages that expire with it.
+    fn records(&self, id: RunId) -> impl Iterator<Item = PathBuf> {
+        let entries = fs::read_dir(self.runs.join(id.to_string())).into_iter().flatten().flatten();
+        entries.map(|entry| entry.path()).filter(|path| path.is_file())
+    }
+
     pub(super) fn size(&self, id: RunId, blob: Blob) -> Result<u64> {
         match blob {
-            Blob::Log => Ok(fs::metadata(self.log(id)).map_or(0, |log| log.len())),
+            Blob::Log => Ok(self.records(id).filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum()),
             Blob::Files => Ok(self.list(id)?.iter().map(|file| file.size).sum()),
         }
     }
 
     pub(super) fn remove(&self, id: RunId, blob: Blob) -> Result<()> {
         match blob {
-            Blob::Log => remove_file(&self.log(id))?,
+            Blob::Log => {
+                self.records(id).try_for_each(|file| remove_file(&file))?;
+                remove_folder(&self.collecting(id))?;
+            }
             Blob::Files => self.clear_files(id)?,
         }
         // Fails while the other is there.
@@ -177,6 +210,28 @@ impl RunFolders {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn files_show_only_once_they_are_all_there_and_nothing_outlasts_retention() {
+        let (dir, id) = (tempfile::tempdir().unwrap(), RunId::random());
+        let folders = RunFolders::open(dir.path(), &[]).unwrap();
+        let collect = |name: &str| {
+            let place = folders.begin_files(id).unwrap();
+            fs::create_dir_all(&place).and_then(|()| fs::write(place.join(name), "12")).unwrap();
+        };
+        let shown = || folders.list(id).unwrap().into_iter().map(|file| file.path).collect::<Vec<_>>();
+        ["interrupted", "whole"].into_iter().for_each(collect);
+        assert!(shown().is_empty());
+        folders.publish_files(id).unwrap();
+        collect("cancelled");
+        folders.clear_pending(id);
+        assert!(shown() == ["whole"] && !folders.collecting(id).exists());
+
+        [folders.log(id), folders.packages(id, 0)].iter().for_each(|file| fs::write(file, "123").unwrap());
+        assert_eq!([Blob::Log, Blob::Files].map(|blob| folders.size(id, blob).unwrap()), [6, 2]);
+        [Blob::Log, Blob::Files].into_iter().for_each(|blob| folders.remove(id, blob).unwrap());
+        assert_eq!(fs::read_dir(&folders.runs).unwrap().count(), 0);
+    }
 
     #[test]
     fn no_path_leaves_its_folder() {

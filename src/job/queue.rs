@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
 
-use super::{Cause, Order, Runs};
+use super::{Cause, Event, Order, Runs};
 use crate::ids::RunId;
 use crate::lab::{Job, cell_label};
 use crate::moment::Moment;
@@ -31,6 +32,22 @@ pub struct Observation {
     pub held: bool,
 }
 
+/// What an event does to one of a job's lanes. The fields are those of an [`Observation`].
+#[derive(Serialize, Deserialize)]
+pub(super) struct Trigger {
+    pub lane: String,
+    pub cause: Option<Cause>,
+    pub supersedes: bool,
+    pub held: bool,
+}
+
+/// What is left to do once a transaction is committed.
+#[derive(Default)]
+pub(super) struct Effects {
+    queued: Vec<Run>,
+    superseded: Vec<(RunId, String)>,
+}
+
 impl Runs {
     /// Stores all changes and queues their runs. If any `from` is no longer what is stored, it
     /// does nothing and returns `None`: read again, and look again.
@@ -38,29 +55,57 @@ impl Runs {
         let (runs, job) = (self.clone(), job.clone());
         to_the_end(async move {
             let store = &runs.pool.store;
-            let (mut tx, mut queued, mut superseded) = (store.begin().await?, Vec::new(), Vec::new());
+            let (mut tx, mut effects) = (store.begin().await?, Effects::default());
             for Observation { key, from, to, cause, supersedes, held } in changes {
                 if !store.swap_observed(&mut tx, (&job.name, &key), from.as_deref(), to.as_deref()).await? {
                     return Ok(None);
                 }
-                if supersedes {
-                    let why =
-                        cause.as_ref().map_or("what started it is gone".into(), |by| format!("superseded by {by}"));
-                    let marked = store.supersede(&mut tx, &job.name, &key, &why).await?;
-                    superseded.extend(marked.into_iter().map(|id| (id, why.clone())));
-                }
-                if let Some(cause) = cause {
-                    queued.extend(runs.queue(&mut tx, &job, cause, Some(&key), held).await?);
-                }
+                runs.trigger(&mut tx, &job, Trigger { lane: key, cause, supersedes, held }, &mut effects).await?;
             }
-            tx.commit().await?;
-            queued.iter().for_each(|run| runs.launch(run.clone()));
-            for (id, why) in superseded {
-                runs.live(id).inspect(|live| live.cancel(&why));
-            }
-            Ok(Some(queued))
+            runs.commit(tx, effects).await.map(Some)
         })
         .await
+    }
+
+    /// Every run that a job starts by itself comes from here.
+    pub(super) async fn trigger(
+        &self,
+        tx: &mut Transaction,
+        job: &Job,
+        mut trigger: Trigger,
+        effects: &mut Effects,
+    ) -> Result<()> {
+        let store = &self.pool.store;
+        if let Some(cause) = &mut trigger.cause
+            && store.paused_by(tx, &job.name).await?.is_some()
+        {
+            let seen_at = *cause.seen_at.get_or_insert(Moment::now());
+            return match cause.event {
+                // Its next due time comes anyway.
+                Event::Schedule => Ok(()),
+                _ => store.defer(tx, (&job.name, &trigger.lane), &serde_json::to_string(&trigger)?, seen_at).await,
+            };
+        }
+        let Trigger { lane, cause, supersedes, held } = trigger;
+        if supersedes {
+            let why = cause.as_ref().map_or("what started it is gone".into(), |by| format!("superseded by {by}"));
+            let marked = store.supersede(tx, &job.name, &lane, &why).await?;
+            effects.superseded.extend(marked.into_iter().map(|id| (id, why.clone())));
+        }
+        if let Some(cause) = cause {
+            effects.queued.extend(self.queue(tx, job, cause, Some(&lane), held).await?);
+        }
+        Ok(())
+    }
+
+    /// Returns the new runs.
+    pub(super) async fn commit(self: &Arc<Self>, tx: Transaction, effects: Effects) -> Result<Vec<Run>> {
+        tx.commit().await?;
+        effects.queued.iter().for_each(|run| self.launch(run.clone()));
+        for (id, why) in effects.superseded {
+            self.live(id).inspect(|live| live.cancel(&why));
+        }
+        Ok(effects.queued)
     }
 
     /// One run for each cell. The caller launches them after the commit.
@@ -100,7 +145,7 @@ impl Runs {
     /// Lets a held run go, and all other cells of its event. The caller checks who may.
     pub async fn approve(self: &Arc<Self>, id: RunId) -> Result<Run> {
         let (runs, run) = (self.clone(), self.get(id).await?);
-        let is_forks = Cause::of(&run)?.is_some_and(|cause| cause.untrusted);
+        let is_forks = Cause::of(&run)?.is_some_and(|cause| cause.untrusted && !cause.unwatched);
         ensure!(
             run.held || is_forks,
             Refusal::Conflict(format!("run {id} needs no approval; `benchyard runs` shows its state"))

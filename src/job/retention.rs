@@ -1,5 +1,5 @@
-//! Removes old logs, files, packages and snapshots. A run's verdict and tests stay, and so does all
-//! that an unfinished run has or needs.
+//! Removes old logs, files, packages, repositories and snapshots. A run's verdict and tests stay, and
+//! so does all that an unfinished run has or needs.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -18,6 +18,7 @@ use crate::store::Blob;
 
 /// Covers a clock that is set back, and the time between fetching a package and queueing its run.
 const SLACK: Duration = Duration::from_secs(3600);
+const MEMORY: Duration = Duration::from_hours(90 * 24);
 
 impl Runs {
     pub(super) async fn retain(self: Arc<Self>) {
@@ -27,6 +28,7 @@ impl Runs {
             let outcomes = [
                 self.measure(&mut measured_until).await,
                 self.expire().await,
+                self.forget().await,
                 self.pool.expire_snapshots(&mut sizes).await,
             ];
             for error in outcomes.into_iter().filter_map(Result::err) {
@@ -85,7 +87,16 @@ impl Runs {
         }
         let oldest = unfinished.iter().map(|run| now.since(run.created_at)).max();
         let (runs, spared) = (self.clone(), oldest.unwrap_or_default() + SLACK);
-        spawn_blocking(move || runs.packages.sweep(spared)).await?
+        spawn_blocking(move || runs.packages.sweep(spared).and(runs.prune_copies(spared))).await?
+    }
+
+    /// Drops the rows about jobs, refs and lab commits that are long gone.
+    async fn forget(&self) -> Result<()> {
+        let (store, roles) = (&self.pool.store, self.pool.roles());
+        let before = Moment::from_micros(Moment::now().micros() - MEMORY.as_micros() as i64);
+        store.forget_standings(before, |job| roles.catalog.jobs().contains_key(job)).await?;
+        store.forget_broken_changes(before).await?;
+        self.forget_removed_pauses().await
     }
 
     /// Refuses to show what has expired as if it were empty.

@@ -59,14 +59,8 @@ impl Runs {
                 }
             }
         }
-        // A broken job keeps its due times, and catches up once it is mended.
-        for ((job, key), value) in
-            stored.iter().filter(|((job, _), _)| roles.catalog.jobs().get(job).is_none_or(Result::is_ok))
-        {
-            let mut tx = store.begin().await?;
-            store.swap_observed(&mut tx, (job, key), Some(value), None).await?;
-            tx.commit().await?;
-        }
+        let unwatched: Vec<_> = stored.into_iter().map(|((job, key), value)| (job, key, value)).collect();
+        self.forget_observed(unwatched).await?;
         Ok(soonest.since(Moment::now()))
     }
 }

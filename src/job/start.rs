@@ -5,16 +5,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use serde::{Deserialize, Serialize};
 
 use super::queue::to_the_end;
-use super::{Cause, Order, Runs};
+use super::{Cause, Order, Runs, commits};
 use crate::ids::RunId;
-use crate::lab::Job;
+use crate::lab::{Checkout, Job};
 use crate::pool::Refusal;
 use crate::store::{Run, Token};
 use crate::yaml;
 
 const MAX_VALUE: usize = 16 << 10;
+
+#[derive(Debug, Default, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct StartWish {
+    pub parameters: BTreeMap<String, String>,
+    /// A branch, a tag or a commit to check out instead of the job's own.
+    #[serde(rename = "ref")]
+    pub reference: Option<String>,
+}
 
 fn check_parameters(job: &Job, given: &BTreeMap<String, String>) -> Result<(), String> {
     for (name, value) in given {
@@ -41,20 +51,27 @@ fn check_parameters(job: &Job, given: &BTreeMap<String, String>) -> Result<(), S
 
 impl Runs {
     /// One run for each cell.
-    pub async fn start(
-        self: &Arc<Self>,
-        caller: &Token,
-        name: &str,
-        parameters: BTreeMap<String, String>,
-    ) -> Result<Vec<Run>> {
+    pub async fn start(self: &Arc<Self>, caller: &Token, name: &str, wish: StartWish) -> Result<Vec<Run>> {
         // Whoever starts a job has often just pushed it. If the lab is away, its last commit serves.
         _ = tokio::time::timeout(Duration::from_secs(5), self.pool.fetch_lab()).await;
         let (runs, job) = (self.clone(), self.job(name)?);
-        check_parameters(&job, &parameters)
-            .map_err(|why| Refusal::Invalid(format!("cannot start job {name}: {why}")))?;
-        let cause = Cause { user: Some(caller.user.clone()), parameters, ..Cause::default() };
+        let StartWish { parameters, reference } = wish;
+        let refusal = |why| Refusal::Invalid(format!("cannot start job {name}: {why}"));
+        check_parameters(&job, &parameters).map_err(refusal)?;
+        let mut cause = Cause { user: Some(caller.user.clone()), parameters, ..Cause::default() };
+        if let Some(reference) = reference.map(Some) {
+            let lacks = || refusal("it checks nothing out, so a ref means nothing; give it a `checkout`".into());
+            let own = job.checkout.as_ref().ok_or_else(lacks)?;
+            let chosen = Checkout { reference, ..own.clone() };
+            let commit = self.resolve(&chosen).await.map_err(|error| refusal(format!("{error:#}")))?;
+            cause.unwatched = chosen.reference != own.reference && !commits::is_watched(&job, &commit);
+            // Or any token could hand the job's secrets to code that the lab never meant to have them.
+            cause.untrusted = cause.unwatched && !caller.admin;
+            cause.commit = Some(commit);
+        }
         to_the_end(async move {
             let mut tx = runs.pool.store.begin().await?;
+            runs.refuse_if_paused(&mut tx, &job.name).await?;
             let queued = runs.queue(&mut tx, &job, cause, None, false).await?;
             tx.commit().await?;
             queued.iter().for_each(|run| runs.launch(run.clone()));
@@ -82,6 +99,7 @@ impl Runs {
         let (runs, run) = (self.clone(), Run { job, cell, batch, cause, lane, held, ..Run::new(slot, request) });
         to_the_end(async move {
             let mut tx = runs.pool.store.begin().await?;
+            runs.refuse_if_paused(&mut tx, run.job.as_deref().unwrap_or_default()).await?;
             runs.pool.store.insert_run(&mut tx, &run).await?;
             runs.announce(&mut tx, &run).await?;
             tx.commit().await?;

@@ -22,9 +22,11 @@ pub struct JobStatus {
     pub cells: usize,
     /// Mistakes in its file, and what the server's settings lack for it.
     pub problems: Vec<String>,
-    /// Why the last look failed, by what is watched.
+    /// Why the last look failed or found nothing to watch, by what is watched.
     pub watch_errors: BTreeMap<String, String>,
     pub next_due: Option<Moment>,
+    /// The user who paused it.
+    pub paused_by: Option<String>,
     pub last_run: Option<LastRun>,
 }
 
@@ -47,13 +49,14 @@ fn in_words(Events { push, package, schedule, after }: &Events) -> Vec<String> {
 impl Runs {
     fn status_of(&self, job: &Job) -> JobStatus {
         let secrets = job.secrets.iter().filter_map(|name| self.pool.settings.secret_for_job(&job.name, name).err());
+        let failed_looks = self.watch_errors.lock().get(&job.name).cloned().unwrap_or_default();
         JobStatus {
             description: job.description.clone(),
             on: in_words(&job.on),
             parameters: job.parameters.clone(),
             cells: job.matrix.iter().map(|(_, values)| values.len()).product(),
             problems: secrets.map(|error| format!("{error:#}")).chain(self.unknown_destinations(job)).collect(),
-            watch_errors: self.watch_errors.lock().get(&job.name).cloned().unwrap_or_default(),
+            watch_errors: self.unmatched_filters(job).into_iter().chain(failed_looks).collect(),
             next_due: job.on.schedule.iter().filter_map(|schedule| schedule.after(Moment::now())).min(),
             ..JobStatus::default()
         }
@@ -61,7 +64,7 @@ impl Runs {
 
     /// All jobs of the lab, broken ones too.
     pub async fn job_statuses(&self) -> Result<Vec<JobStatus>> {
-        let (roles, mut all) = (self.pool.roles(), Vec::new());
+        let (roles, mut pauses, mut all) = (self.pool.roles(), self.pool.store.pauses().await?, Vec::new());
         for (name, job) in roles.catalog.jobs() {
             let status = match job {
                 Ok(job) => self.status_of(job),
@@ -71,7 +74,9 @@ impl Runs {
             };
             let last = self.pool.store.runs(Some(name), None, 1).await?.pop();
             let last_run = last.map(|run| LastRun { id: run.id, state: run.state, created_at: run.created_at });
-            all.push(JobStatus { name: name.clone(), last_run, ..status });
+            let paused_by = pauses.remove(name);
+            let next_due = status.next_due.filter(|_| paused_by.is_none());
+            all.push(JobStatus { name: name.clone(), last_run, next_due, paused_by, ..status });
         }
         Ok(all)
     }

@@ -36,6 +36,23 @@ impl Runs {
         }
     }
 
+    /// Takes jobs, keys and values. Watching them again then begins with a first look. A broken job
+    /// keeps its values, and catches up once it is mended.
+    pub(super) async fn forget_observed(
+        &self,
+        stored: impl IntoIterator<Item = (String, String, String)>,
+    ) -> Result<()> {
+        let (store, roles) = (&self.pool.store, self.pool.roles());
+        for (job, key, value) in stored {
+            if roles.catalog.jobs().get(&job).is_none_or(Result::is_ok) {
+                let mut tx = store.begin().await?;
+                store.swap_observed(&mut tx, (&job, &key), Some(&value), None).await?;
+                tx.commit().await?;
+            }
+        }
+        Ok(())
+    }
+
     /// The valid jobs at the lab's head.
     pub fn jobs(&self) -> Vec<Arc<Job>> {
         self.pool.roles().catalog.jobs().values().flatten().cloned().collect()

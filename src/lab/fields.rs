@@ -64,15 +64,19 @@ impl<'a> Field<'a> {
         matches!(self.node.value, Value::Map(_))
     }
 
+    pub fn scalar(self) -> Option<&'a str> {
+        match &self.node.value {
+            Value::Scalar(text, _) => Some(text),
+            _ => None,
+        }
+    }
+
     pub fn is_word(self, word: &str) -> bool {
-        matches!(&self.node.value, Value::Scalar(text, _) if text.eq_ignore_ascii_case(word))
+        self.scalar().is_some_and(|text| text.eq_ignore_ascii_case(word))
     }
 
     pub fn text(self) -> Option<&'a str> {
-        match &self.node.value {
-            Value::Scalar(text, _) => Some(text),
-            _ => self.expected("text"),
-        }
+        self.scalar().or_else(|| self.expected("text"))
     }
 
     /// Text that passes `test`; `what` says in words which does.

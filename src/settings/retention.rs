@@ -13,6 +13,7 @@ pub struct Retention {
     pub artifacts: Limits,
     pub snapshots: Limits,
     pub packages: Limits,
+    pub repositories: Limits,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +31,7 @@ struct Written {
     artifacts: WrittenLimits,
     snapshots: WrittenLimits,
     packages: WrittenLimits,
+    repositories: WrittenLimits,
 }
 
 #[derive(Default, Deserialize)]
@@ -50,6 +52,7 @@ impl From<Written> for Retention {
             artifacts: limits(written.artifacts, 30, 50),
             snapshots: limits(written.snapshots, 30, 100),
             packages: limits(written.packages, 7, 10),
+            repositories: limits(written.repositories, 30, 10),
         }
     }
 }

@@ -9,6 +9,7 @@ mod job_runs;
 mod leases;
 mod observed;
 mod outbox;
+mod pauses;
 mod phases;
 mod retention;
 mod runs;

@@ -175,11 +175,16 @@ impl Store {
     /// Queues the message unless one about this commit of the lab was queued before.
     pub async fn report_broken_change(&self, commit: &str, message: &NewMessage) -> Result<()> {
         let mut tx = self.begin().await?;
-        let first = query("INSERT INTO broken_changes (lab_commit) VALUES ($1) ON CONFLICT DO NOTHING");
-        if first.bind(commit).execute(&mut *tx).await?.rows_affected() == 1 {
+        let first = query("INSERT INTO broken_changes (lab_commit, told_at) VALUES ($1, $2) ON CONFLICT DO NOTHING");
+        if first.bind(commit).bind(Moment::now()).execute(&mut *tx).await?.rows_affected() == 1 {
             self.enqueue(&mut tx, message).await?;
         }
         Ok(tx.commit().await?)
+    }
+
+    pub async fn forget_broken_changes(&self, told_before: Moment) -> Result<()> {
+        query("DELETE FROM broken_changes WHERE told_at < $1").bind(told_before).execute(&self.writer).await?;
+        Ok(())
     }
 
     pub async fn message(&self, id: MessageId) -> Result<Option<Message>> {

@@ -67,6 +67,20 @@ impl Store {
         Ok(Before { state: rows.first().map(|(state, ..)| *state), last_pass })
     }
 
+    /// Drops old verdicts, but for a present job's on its latest ref and on the branches that it still sees.
+    pub async fn forget_standings(&self, before: Moment, is_present: impl Fn(&str) -> bool) -> Result<()> {
+        let jobs = query_scalar::<_, String>("SELECT DISTINCT job FROM standings WHERE queued_at < $1");
+        for job in jobs.bind(before).fetch_all(&self.readers).await? {
+            let forget = query(
+                "DELETE FROM standings WHERE job = $1 AND queued_at < $2 AND ($3 = 0 OR proposed = 1 OR (
+                     git_ref <> (SELECT git_ref FROM standings WHERE job = $1 AND proposed = 0 ORDER BY queued_at DESC LIMIT 1)
+                     AND NOT EXISTS (SELECT 1 FROM observed WHERE job = $1 AND subject LIKE 'git % ' || git_ref)))",
+            );
+            forget.bind(&job).bind(before).bind(Flag(is_present(&job))).execute(&self.writer).await?;
+        }
+        Ok(())
+    }
+
     /// The refs on which a job has verdicts, requests aside; the latest first.
     pub async fn judged_refs(&self, job: &str) -> Result<Vec<String>> {
         let refs = "SELECT git_ref FROM standings WHERE job = $1 AND proposed = 0 GROUP BY git_ref ORDER BY MAX(queued_at) DESC";
@@ -109,5 +123,19 @@ mod tests {
         assert_eq!(judge(8, "eu", "main", Passed).await.1.0, Some(Errored));
         assert_eq!(store.judged_refs("j").await.unwrap(), ["main"]);
         assert_eq!(store.standings("j", "main").await.unwrap(), [("us".into(), Failed), ("eu".into(), Passed)]);
+
+        for (queued, branch) in [(9, "deleted"), (10, "latest")] {
+            judge(queued, "eu", branch, Passed).await;
+        }
+        let mut tx = store.begin().await.unwrap();
+        store.swap_observed(&mut tx, ("j", "git host/shop main"), None, Some("1")).await.unwrap();
+        tx.commit().await.unwrap();
+        let left = async |before, present| {
+            store.forget_standings(Moment::from_micros(before), |_| present).await.unwrap();
+            (store.judged_refs("j").await.unwrap().join(" "), store.standings("j", "request").await.unwrap().len())
+        };
+        assert_eq!(left(5, true).await, ("latest deleted main".into(), 1));
+        assert_eq!(left(20, true).await, ("latest main".into(), 0));
+        assert_eq!(left(20, false).await, (String::new(), 0));
     }
 }

@@ -1,21 +1,23 @@
 //! Jobs.
 
-use std::collections::BTreeMap;
-
 use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use serde::Deserialize;
+use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::runs::{RunPath, RunView, view, views};
 use super::{App, Caller, Reply};
-use crate::job::JobStatus;
+use crate::job::{JobStatus, StartWish};
 
 pub(super) fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new().routes(routes!(list_jobs)).routes(routes!(start_job)).routes(routes!(rerun))
+    OpenApiRouter::new()
+        .routes(routes!(list_jobs))
+        .routes(routes!(start_job))
+        .routes(routes!(pause, resume))
+        .routes(routes!(rerun))
 }
 
 /// The lab's jobs, with their problems
@@ -30,12 +32,6 @@ struct JobPath {
     job: String,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields, default)]
-pub struct StartWish {
-    pub parameters: BTreeMap<String, String>,
-}
-
 /// Start a job: one run for each cell of its matrix
 #[utoipa::path(post, path = "/jobs/{job}/start", params(JobPath), request_body = Option<StartWish>, responses((status = CREATED, body = Vec<RunView>)))]
 async fn start_job(
@@ -44,8 +40,22 @@ async fn start_job(
     Path(at): Path<JobPath>,
     wish: Option<Json<StartWish>>,
 ) -> Reply<(StatusCode, Json<Vec<RunView>>)> {
-    let runs = app.runs.start(&caller, &at.job, wish.unwrap_or_default().0.parameters).await?;
+    let runs = app.runs.start(&caller, &at.job, wish.unwrap_or_default().0).await?;
     Ok((StatusCode::CREATED, views(&app, runs).await?))
+}
+
+/// Stop a job from starting runs
+#[utoipa::path(put, path = "/jobs/{job}/pause", params(JobPath), responses((status = NO_CONTENT)))]
+async fn pause(State(app): State<App>, caller: Caller, Path(at): Path<JobPath>) -> Reply<StatusCode> {
+    app.runs.pause(&at.job, Some(&caller.user)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Resume a job, and start it for the newest of what has changed meanwhile
+#[utoipa::path(delete, path = "/jobs/{job}/pause", params(JobPath), responses((status = NO_CONTENT)))]
+async fn resume(State(app): State<App>, Path(at): Path<JobPath>) -> Reply<StatusCode> {
+    app.runs.pause(&at.job, None).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// Repeat a job's run, with the same commit, package and role version

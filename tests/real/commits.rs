@@ -9,6 +9,7 @@ use aws_lc_rs::hmac;
 use serde_json::{Value, json};
 
 use crate::git_host::GitHost;
+use crate::jobs::{finished, runs_of};
 use crate::support::{run, until};
 use crate::yard::{Flavour, Yard, tiny};
 
@@ -48,7 +49,7 @@ impl Work {
         ))
     }
 
-    fn on(host: &GitHost, path: &str) -> Work {
+    pub fn on(host: &GitHost, path: &str) -> Work {
         let work = Work::new(host.root.path().join(path));
         work.sh(&format!("echo {path} > word; git add .; git commit -qm first"));
         work
@@ -209,12 +210,14 @@ fn a_forks_request_on_gitlab_gets_nothing_private() {
         json!({ "iid": number, "state": "opened", "last_commit": { "id": commit }, "source_branch": "a",
             "target_branch": target, "source_project_id": from, "target_project_id": 1 })
     };
-    let propose = |number: u32, from: u32, script: &str| {
-        let commit = shop.commit("main", &format!("refs/merge-requests/{number}/head"), script);
-        let attributes = request(number, from, "main", &commit);
+    let tell = |attributes: Value| {
         let body = json!({ "project": { "path_with_namespace": "qa/sub/shop" }, "object_attributes": attributes });
         let headers = ["X-Gitlab-Event: Merge Request Hook", &format!("X-Gitlab-Token: {SECRET}")];
         assert!(post(&yard, "hub", headers, &body.to_string()).ends_with("202"));
+    };
+    let propose = |number: u32, from: u32, script: &str| {
+        let commit = shop.commit("main", &format!("refs/merge-requests/{number}/head"), script);
+        tell(request(number, from, "main", &commit));
         commit
     };
     let approve = |commit: &str| yard.by(&format!("approve {}", run_of(&yard, commit, "queued"))).exits(0);
@@ -256,6 +259,11 @@ fn a_forks_request_on_gitlab_gets_nothing_private() {
     assert!(output_of(&yard, &fair).contains(&format!("{fair} qa/sub/shop \nqa/public")));
     assert_eq!(yard.get(&format!("runs/{}", run_of(&yard, &unknown, "queued")))["held"], true);
     assert_eq!(runs(&yard).len(), 7);
+    let mut closed = request(9, 2, "main", &unknown);
+    closed["state"] = "closed".into();
+    tell(closed);
+    let ended = yard.get(&format!("runs/{}", run_of(&yard, &unknown, "cancelled")));
+    assert_eq!(ended["reason"], "its request was closed");
 
     // Nor does a fork's commit get past approval as a job's `checkout`.
     let job = format!("{STEPS}checkout: {{ repo: '{}/qa/sub/shop', ref: '{unknown}' }}", host.url);
@@ -302,4 +310,72 @@ fn polling_needs_no_forge_and_waits_for_no_dead_host() {
     let all = until("all verdicts", || runs(&yard), |all| all.iter().all(|run| run["finished_at"].is_string()));
     let on_pushed = all.iter().filter(|run| run["cause"]["commit"]["id"] == pushed && run["state"] == "passed");
     assert_eq!((on_pushed.count(), all.len()), (3, 4), "{all:#?}");
+}
+
+#[test]
+fn a_ref_that_a_job_does_not_watch_gets_secrets_only_from_an_admin() {
+    let host = GitHost::start();
+    let shop = Work::on(&host, "shop");
+    let [watched, other] = ["fix/a", "other"]
+        .map(|name| shop.commit("main", &format!("refs/heads/{name}"), &format!("echo {name} > word")));
+    let on = |branches| format!("{STEPS}on: {{ push: {{ repo: '{}/shop', branches: [{branches}] }} }}", host.url);
+    let next = "role: r\non: { after: shop }\nsteps: [run: 'true']";
+    let files = [("jobs/shop.yaml", &*on("'fix/*'")), ("jobs/typo.yaml", &on("mian")), ("jobs/next.yaml", next)];
+    let yard = start(&host, "github", &files);
+    watching(&yard, &["typo"]);
+    let listed = yard.by("jobs").text();
+    assert!(listed.contains("no branch matches `branches: [mian]`; did you mean `main`?"), "{listed}");
+    assert_eq!(listed.matches("no branch matches").count(), 1, "{listed}");
+
+    let token = yard.by("token create tester").text();
+    let as_tester =
+        |reference| yard.background_with(&token, &format!("start shop --follow --ref {reference}")).finish();
+    as_tester("nothing").exits(125).says("cannot find `nothing`");
+    assert_eq!(as_tester("other").says("so it ran without KEY").text(), format!("{other} other"));
+    assert_eq!(
+        yard.by(&format!("start shop --follow --ref {other:.10}")).text(),
+        format!("{other} other with a secret")
+    );
+    assert!(runs_of(&yard, "next").is_empty());
+    assert_eq!(as_tester("fix/a").text(), format!("{watched} fix/a with a secret"));
+    finished(&yard, "next", 1);
+}
+
+#[test]
+fn a_paused_job_starts_nothing_and_then_only_the_newest_change() {
+    let host = GitHost::start();
+    let shop = Work::on(&host, "shop");
+    let push = format!("push: {{ repo: '{}/shop', branches: [main, deleted], poll: 100ms }}", host.url);
+    let job = |on: &str| format!("role: r\nsteps: [run: 'true']\non: {{ {on} }}");
+    let files = [("jobs/shop.yaml", &*job(&push)), ("jobs/next.yaml", &job("after: shop"))];
+    let mut yard = start(&host, "github", &files);
+    let looked = || {
+        let listings = host.calls("info/refs").len();
+        // A look that fetches lists twice.
+        until("a whole look", || host.calls("info/refs").len(), |count| *count >= listings + 4);
+    };
+    yard.by("pause shpo").exits(1).says("did you mean `shop`?");
+    ["shop", "shop", "next"].iter().for_each(|job| drop(yard.by(&format!("pause {job}")).exits(0)));
+    yard.by("start shop").exits(125).says("was paused by admin; `benchyard pause shop --undo`");
+    yard.push(&[("jobs/shop.yaml", &job(&format!("{push}, schedule: '* * * * * *'")))]);
+    let scheduled = jiff::Timestamp::now().as_second();
+    shop.commit("main", "refs/heads/main", "echo older > word");
+    shop.commit("main", "refs/heads/deleted", "echo deleted > word");
+    looked();
+    let newest = shop.commit("main", "refs/heads/main", "echo newest > word");
+    shop.sh("git branch -qD deleted");
+    looked();
+    until("a due time", || jiff::Timestamp::now().as_second(), |now| *now >= scheduled + 2);
+    yard.push(&[("jobs/shop.yaml", &job(&push))]);
+    yard.kill();
+    yard.serve();
+    assert_eq!((&yard.get("jobs")[1]["paused_by"], runs(&yard).len()), (&json!("admin"), 0));
+
+    (0..2).for_each(|_| drop(yard.by("pause shop --undo").exits(0)));
+    assert_eq!(finished(&yard, "shop", 1)[0]["cause"]["commit"]["id"], newest);
+    let again = yard.by("start shop --follow --json").exits(0).json();
+    assert!(runs_of(&yard, "next").is_empty());
+    yard.by("pause next --undo").exits(0);
+    let follows = runs_of(&yard, "next").iter().map(|run| run["cause"]["after"]["runs"].clone()).collect::<Vec<_>>();
+    assert_eq!(follows, [json!([again[0]["id"]])]);
 }

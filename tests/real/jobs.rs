@@ -77,7 +77,10 @@ fn a_job_runs_its_steps_in_each_cell_and_starts_its_follower() {
     yard.by("runs --job biuld").exits(1).says("did you mean `build`?");
     yard.by("start build --param greting=x").exits(125).says("did you mean `greeting`?");
     yard.by("start build --param speed=warp").exits(125).says("one of: fast, slow");
-    yard.by("start greedy --follow").exits(125).says("secret KEY is not for job greedy");
+    let greedy = yard.by("start greedy --follow --json").exits(125).says("secret KEY is not for job greedy").json();
+    assert_eq!(greedy[0]["notes"], json!([]), "it was retried");
+    yard.by("logs greedy").exits(1).says(&format!("`benchyard logs {}` shows the last", id(&greedy[0])));
+    yard.by("start greedy --ref main").exits(125).says("give it a `checkout`");
 
     let failed =
         yard.by("start failing --follow --json").exits(124).says("step 2 (hang): the command timed out").json();
@@ -95,6 +98,22 @@ fn a_job_runs_its_steps_in_each_cell_and_starts_its_follower() {
     assert_eq!(next["cause"]["after"]["runs"], json!([id(&cells[0]), id(&cells[1])]));
     assert_eq!(yard.by(&format!("logs {}", id(&next))).out, eu + &us);
     yard.flavour.sh(&format!("! grep -r hunter2-secret {}", yard.path("data").display())).exits(0);
+}
+
+#[test]
+fn a_run_ends_at_its_jobs_time_out_and_after_its_last_retry() {
+    let late = "role: r\ntimeout: 300ms
+steps: [{ run: sleep 600, timeout: 1h }, run: 'true', { run: sleep 0.4, always: true }]";
+    // A container ends with its first process.
+    let doomed = "role: r\nretries: 1\nsteps: [run: kill 1; sleep 600]";
+    let files = [("roles/r.yaml", &*tiny("")), ("jobs/late.yaml", late), ("jobs/doomed.yaml", doomed)];
+    let yard = Yard::start(Flavour::Podman, &files);
+    let doomed = yard.background("start doomed --follow --json");
+    let late = yard.by("start late --follow --json").exits(124).json();
+    assert_eq!(step_states(&late[0]), ["failed", "skipped", "passed"]);
+    let doomed = doomed.finish().exits(125).says("attempt 1 was given up");
+    assert_eq!((&doomed.json()[0]["state"], doomed.err.matches("--- step 1").count()), (&json!("errored"), 2));
+    yard.assert_no_leak(0);
 }
 
 /// Only the reboot frees the port for the second web server.
@@ -135,6 +154,8 @@ steps: [run: 'echo once >> count', run: 'echo before; GATE; echo after', run: 'c
     let runs = runs_of(&yard, "j");
     assert_eq!(step_states(&runs[0]), ["passed", "running", "waiting"]);
     assert_eq!((&runs[2]["lease"], &runs[2]["waiting"]["position"]), (&Value::Null, &json!(2)));
+    yard.by(&format!("logs {}", ids[1])).exits(0).says("has not started: its job has `concurrency: 1`");
+    yard.by(&format!("download {}", ids[1])).exits(1).says("is queued, and its files are collected at its end");
     yard.by(&format!("cancel {}", ids[1])).exits(0).says("cancelled");
     until("a scheduled run", || runs_of(&yard, "tick").len(), |&count| count > 0);
 

@@ -2,6 +2,8 @@
 
 use serde_json::json;
 
+use crate::commits::Work;
+use crate::git_host::GitHost;
 use crate::support::{fixture, run, source, until};
 use crate::yard::{Flavour, Yard, tiny};
 
@@ -108,6 +110,15 @@ fn a_pod_is_unprivileged_and_as_the_settings_say_and_outlives_the_api_server() {
     );
 }
 
+fn a_job_runs_on_a_checkout(yard: &Yard) {
+    let host = GitHost::start();
+    Work::on(&host, "shop");
+    let steps = r#"[run: 'printf "1..1\nok\n" > r.tap', run: cat word]"#;
+    let job = format!("role: r\ncheckout: {{ repo: '{}/shop' }}\nsteps: {steps}\nresults: [r.tap]", host.url);
+    yard.push(&[("jobs/j.yaml", &job)]);
+    assert_eq!(yard.by("start j --follow").says("1 passed").text(), "shop");
+}
+
 #[test]
 fn the_clusters_refusals_reach_the_waiting_user_in_plain_words() {
     let lab = [
@@ -126,7 +137,7 @@ fn the_clusters_refusals_reach_the_waiting_user_in_plain_words() {
         || huge.said(),
         |said| said.contains("no node of the cluster can take its pod (0/1 nodes are available: 1 Insufficient memory"),
     );
-    yard.by("run r -- true").exits(0);
+    a_job_runs_on_a_checkout(&yard);
     huge.signal(rustix::process::Signal::INT);
     huge.finish().exits(130);
     yard.warm("idle", 1);

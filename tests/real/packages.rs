@@ -167,6 +167,11 @@ fn each_new_version_starts_one_run_and_nothing_else_does() {
     host.looked_at(TOP);
     assert_eq!(versions(&yard, "a", 3), ["1.10", "1.11", "1:0.1"]);
 
+    // A job that comes back begins with a first look.
+    yard.push(&[("jobs/b.yaml", &job)]);
+    until("its look", || yard.server_log(), |log| log.contains(r#""job":"b""#));
+    finished(&yard, "b", 1);
+
     // A start by hand takes the newest.
     yard.push(&[("jobs/typo.yaml", &job.replace("steps: [", "steps: [install: shpo, "))]);
     for job in ["a", "typo"] {
@@ -186,7 +191,10 @@ fn every_usual_form_of_repository_is_read() {
     let packers =
         [("gz", "gzip"), ("xz", "xz -1"), ("bz2", "bzip2"), ("lzma", "lzma -1"), ("zst", "zstd"), ("lz4", "lz4")];
     host.sh("flat", &format!("deb shop 1; {}", packers.map(|(name, pack)| flat(name, pack)).concat()));
-    host.sh("bare", "deb shop 1; apt-ftparchive packages . >Packages");
+    let proxy = Publisher::public();
+    for (host, name) in [(&host, "bare"), (&host, "bearer"), (&proxy, "")] {
+        host.sh(name, "deb shop 1; apt-ftparchive packages . >Packages");
+    }
     host.sh("detached", "deb shop 1; apt-ftparchive packages . >Packages; release . >new; mv new Release; gpg -u ours -abo Release.gpg Release");
     host.sh(
         "hashed",
@@ -208,8 +216,9 @@ fn every_usual_form_of_repository_is_read() {
     );
     let url = &host.url;
     let mut good: Vec<_> = packers.iter().map(|(name, _)| format!("apt: '{url}/flat', suite: {name}/")).collect();
-    good.extend(["bare'", "detached'", "hashed', suite: stable"].map(|rest| format!("apt: '{url}/{rest}")));
+    good.extend(["bare'", "bearer'", "detached'", "hashed', suite: stable"].map(|rest| format!("apt: '{url}/{rest}")));
     good.extend(["gz-sha256", "xz-sha512", "bz2-sha384", "zst"].map(|name| format!("rpm: '{url}/rpm/{name}'")));
+    good.push("apt: 'http://proxied.invalid'".into());
     let bad = [
         (format!("apt: '{url}/stale', suite: stable"), "valid only until 2023-06-10"),
         (format!("rpm: '{url}/rpm/forged'"), "repomd.xml: its signature does not match"),
@@ -222,10 +231,13 @@ fn every_usual_form_of_repository_is_read() {
         ("bare", host.access(None)),
         ("detached", host.access(Some("key.gpg"))),
         ("no-login", json!({ "ca": host.access(None)["ca"] })),
+        ("bearer", json!({ "token": { "env": "SERVER_SECRET" }, "ca": host.access(None)["ca"] })),
+        ("no-token", json!({ "token": { "env": "UNSET" } })),
         ("no-ca", json!({})),
     ] {
         settings["repositories"][format!("{url}/{name}")] = access;
     }
+    settings["repositories"]["http://proxied.invalid"] = json!({ "proxy": proxy.url });
     let jobs = [watching(&good), watching(&bad.clone().map(|(watch, _)| watch))];
     let lab = [("roles/r.yaml", &*tiny("")), ("jobs/good.yaml", &jobs[0]), ("jobs/bad.yaml", &jobs[1])];
     let yard = Yard::with(Flavour::Podman, settings, &lab);
@@ -234,4 +246,11 @@ fn every_usual_form_of_repository_is_read() {
     let log = until("each first look", || yard.server_log(), |log| looks(log) >= good.len());
     assert_eq!(log.matches("shop is at 1").count(), good.len(), "{log}");
     assert_eq!(yard.get("runs"), json!([]));
+
+    // No further try mends the settings.
+    for (name, why) in [("no-token", "cannot read the server's variable UNSET"), ("no-login", "check its login")] {
+        let job = watching(&[format!("apt: '{url}/{name}'")]).replace("steps: [", "steps: [install: shop, ");
+        yard.push(&[("jobs/bad.yaml", &job)]);
+        assert_eq!(yard.by("start bad --follow --json").exits(125).says(why).json()[0]["notes"], json!([]));
+    }
 }

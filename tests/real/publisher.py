@@ -19,7 +19,10 @@ class Handler(http.server.SimpleHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self) -> None:
-        if tls and self.headers["Authorization"] != LOGIN:
+        # As a proxy, it answers for this host itself.
+        self.path = self.path.removeprefix("http://proxied.invalid")
+        login = "Bearer hunter2-secret" if self.path.startswith("/bearer/") else LOGIN
+        if tls and self.headers["Authorization"] != login:
             self.send_error(401)
         else:
             super().do_GET()

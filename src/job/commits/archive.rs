@@ -11,6 +11,7 @@ use git2::{Config, Oid, Repository, Tree};
 use tar::{EntryType, Header};
 
 use super::copy::RepoCopy;
+use crate::job::for_good;
 use crate::lab::Address;
 use crate::pool::Refusal;
 use crate::settings::Settings;
@@ -27,11 +28,6 @@ pub enum Submodules {
     /// For a fork's commit.
     Public,
     All,
-}
-
-/// What another try would not mend.
-fn refused(error: anyhow::Error) -> Refusal {
-    Refusal::Invalid(format!("{error:#}"))
 }
 
 struct Archive<'a, W: Write> {
@@ -54,11 +50,11 @@ pub fn write(settings: &Settings, copy: &RepoCopy, commit: Oid, submodules: Subm
     copy.need(commit)?;
     let (mut parts, mut count) = (vec![Part { copy: copy.clone(), commit, folder: PathBuf::new() }], 0);
     while let Some(part) = parts.pop() {
-        let links = part.copy.read(|repository| archive.add_files(repository, &part)).map_err(refused)?;
+        let links = part.copy.read(|repository| archive.add_files(repository, &part)).map_err(for_good)?;
         if links.is_empty() || submodules == Submodules::None {
             continue;
         }
-        let declared = part.copy.read(|repository| declared(repository, part.commit)).map_err(refused)?;
+        let declared = part.copy.read(|repository| declared(repository, part.commit)).map_err(for_good)?;
         for (path, commit) in links {
             // As with git, a link that .gitmodules doesn't declare stays an empty folder.
             let Some((_, url)) = declared.iter().find(|(declared, _)| *declared == path) else { continue };
@@ -102,11 +98,11 @@ fn declared(repository: &Repository, commit: Oid) -> Result<Vec<(PathBuf, String
 
 impl<W: Write> Archive<'_, W> {
     fn submodule(&self, parent: &RepoCopy, url: &str, commit: Oid) -> Result<RepoCopy> {
-        let address = parent.address.join(url).context("its URL in .gitmodules can't be used").map_err(refused)?;
+        let address = parent.address.join(url).context("its URL in .gitmodules can't be used").map_err(for_good)?;
         if self.submodules == Submodules::Public {
-            return Ok(self.public_submodule(parent, address, commit).map_err(refused)?);
+            return Ok(self.public_submodule(parent, address, commit).map_err(for_good)?);
         }
-        let copy = RepoCopy::open(self.settings, &address).map_err(refused)?;
+        let copy = RepoCopy::open(self.settings, &address)?;
         copy.need(commit).with_context(|| format!("cannot fetch {address} (logins go under `git` in the settings)"))?;
         Ok(copy)
     }

@@ -8,8 +8,9 @@ use git2::Oid;
 
 use super::forge::Request;
 use super::listing::Listing;
-use crate::job::{Event, Observation};
-use crate::lab::{Patterns, Push};
+use crate::job::{Commit, Event, Observation};
+use crate::lab::{Job, Patterns, Push};
+use crate::yaml::did_you_mean;
 
 /// Starts the key whose presence says that a job has had its first look at a kind of refs.
 pub const LOOKED: &str = "git-looked ";
@@ -57,6 +58,27 @@ impl Kind {
     pub fn is_watched(self, pushes: &[&Push]) -> bool {
         pushes.iter().any(|push| !self.patterns(push).is_empty())
     }
+}
+
+/// Whether a push of this branch or tag would start the job, whatever it changed.
+pub fn is_watched(job: &Job, commit: &Commit) -> bool {
+    let mut pushes = job.on.push.iter().filter(|push| push.repo.is_same_repository(&commit.repo));
+    let matches = |start, patterns: &Patterns| commit.reference.strip_prefix(start).is_some_and(patterns.matcher());
+    pushes.any(|push| matches(BRANCHES, &push.branches) || matches(TAGS, &push.tags))
+}
+
+/// Says so if a filter matches none of the branches. Tags are left out: the first may be yet to come.
+pub fn unmatched(pushes: &[&Push], listing: &Listing) -> Option<String> {
+    let branches = || listing.keys().filter_map(|name| name.strip_prefix(BRANCHES));
+    let mut filters =
+        pushes.iter().flat_map(|push| [("branches", &push.branches), ("pull_requests", &push.pull_requests)]);
+    let (key, Patterns(globs)) = filters.find(|(_, filter)| !filter.is_empty() && !branches().any(filter.matcher()))?;
+    let mend = match (did_you_mean(&globs[0], branches()), branches().next()) {
+        (_, None) => "; push one".into(),
+        (near, Some(one)) if near.is_empty() => format!("; it has, for example, `{one}`"),
+        (near, _) => near,
+    };
+    Some(format!("no branch matches `{key}: [{}]`{mend}", globs.join(", ")))
 }
 
 /// Starts the keys of a repository's refs.

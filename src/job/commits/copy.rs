@@ -4,16 +4,23 @@
 //! lets nobody read it.
 
 use std::collections::BTreeSet;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use git2::{Oid, Repository};
 use sha2::{Digest, Sha256};
 
 use super::changes::{BRANCHES, Kind, TAGS};
 use super::listing::{Listing, peeled};
+use crate::job::for_good;
 use crate::lab::{Address, Bare, Hosts, Ref, Remote};
 use crate::pool::Refusal;
 use crate::settings::Settings;
+
+/// In the data folder.
+pub const FOLDER: &str = "commits";
 
 #[derive(Clone)]
 pub struct RepoCopy {
@@ -25,10 +32,14 @@ pub fn digest(text: &str) -> String {
     hex::encode(&Sha256::digest(text)[..16])
 }
 
+pub fn place(data: &Path, address: &Address) -> PathBuf {
+    data.join(FOLDER).join(format!("{}.git", digest(&address.identity())))
+}
+
 impl RepoCopy {
     pub fn open(settings: &Settings, address: &Address) -> Result<RepoCopy> {
-        let dir = settings.data.join(format!("commits/{}.git", digest(&address.identity())));
-        Ok(RepoCopy { address: address.clone(), bare: Bare { dir, remote: settings.git.remote(address)? } })
+        let (dir, remote) = (place(&settings.data, address), settings.git.remote(address).map_err(for_good)?);
+        Ok(RepoCopy { address: address.clone(), bare: Bare { dir, remote } })
     }
 
     /// Holds only what the host gives to someone without a login.
@@ -56,8 +67,14 @@ impl RepoCopy {
         self.bare.read(work)
     }
 
+    /// Dates the last use, for retention. A copy that isn't made yet needs no date.
+    fn touch(&self) {
+        _ = File::open(&self.bare.dir).and_then(|dir| dir.set_modified(SystemTime::now()));
+    }
+
     /// Returns all that the remote listed.
     fn download(&self, choose: impl FnOnce(&[Ref]) -> Vec<Ref>) -> Result<Listing> {
+        self.touch();
         // Written after all else, so that a crash leaves no half of a copy in use.
         let made = self.bare.dir.join("benchyard-made");
         if !made.exists() {
@@ -91,10 +108,11 @@ impl RepoCopy {
 
     /// Fetches a commit unless it is here.
     pub fn need(&self, id: Oid) -> Result<()> {
+        self.touch();
         let is_here = || self.read(|repository| Ok(repository.find_commit(id).map(drop)?));
         if is_here().is_err() {
             self.download(|refs| Bare::holders(id, refs))?;
-            is_here().ok().with_context(|| format!("no branch or tag has commit {id}; push it"))?;
+            ensure!(is_here().is_ok(), Refusal::Invalid(format!("no branch or tag has commit {id}; push it")));
         }
         Ok(())
     }

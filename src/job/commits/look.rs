@@ -84,6 +84,24 @@ impl Look<'_> {
         Ok(moved)
     }
 
+    /// Ends a closed request's runs that await approval, or the end of a pause.
+    pub async fn withdraw(&self, number: u64) -> Result<()> {
+        // The delivery may be a late one, and the request open again.
+        if self.ask_forge(number).await.is_ok_and(|request| request.open) {
+            return Ok(());
+        }
+        let (store, prefix) = (&self.runs.pool.store, prefix(&self.copy.address.identity()));
+        for reference in self.listing.keys().filter(|name| Request::number_in(name) == Some(number)) {
+            let lane = format!("{prefix}{reference}");
+            store.drop_deferred(&lane).await?;
+            for run in store.unfinished_runs().await?.iter().filter(|run| run.held && run.lane.as_ref() == Some(&lane))
+            {
+                self.runs.live(run.id).inspect(|live| live.cancel("its request was closed"));
+            }
+        }
+        Ok(())
+    }
+
     /// Finds out what a ref's request aims at and where it comes from, if the ref is a request's.
     async fn describe(&mut self, reference: &str, head: Oid) {
         let Some(number) = Request::number_in(reference).filter(|_| !self.requests.contains_key(reference)) else {

@@ -11,6 +11,7 @@ mod hook;
 mod http;
 mod listing;
 mod look;
+mod prune;
 mod spool;
 mod status;
 mod watcher;
@@ -27,6 +28,7 @@ use crate::guest::Guest;
 use crate::lab::Checkout;
 use crate::pool::Refusal;
 use crate::settings::{Forge, Secret};
+pub(super) use changes::is_watched;
 use copy::RepoCopy;
 pub use hook::MAX_BODY;
 

@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
-use super::changes::{Kind, LOOKED, TAGS, prefix};
+use super::changes::{Kind, LOOKED, TAGS, prefix, unmatched};
 use super::copy::RepoCopy;
 use super::forge::Request;
 use super::hook::Hint;
@@ -39,6 +39,10 @@ struct State {
     expected: Vec<(String, Oid)>,
     rechecks: u32,
     requests: Vec<Request>,
+    /// The requests that webhooks have called closed since the last look.
+    closed: Vec<u64>,
+    /// By job, what is wrong with its filters.
+    unmatched: BTreeMap<String, String>,
 }
 
 fn remember<T>(list: &mut Vec<T>, new: Option<T>) {
@@ -55,6 +59,10 @@ impl Watcher {
         let mut state = self.state.lock();
         remember(&mut state.expected, hint.expected.clone());
         remember(&mut state.requests, hint.request.clone());
+        remember(
+            &mut state.closed,
+            hint.request.as_ref().filter(|request| !request.open).map(|request| request.number),
+        );
         state.rechecks = 0;
         self.wake.notify_one();
     }
@@ -106,15 +114,23 @@ impl Watcher {
     async fn look(&self, runs: &Arc<Runs>, hasher: &RandomState, settled: &mut Option<u64>) -> Result<()> {
         let copy = &RepoCopy::open(&runs.pool.settings, &self.address)?;
         let listing = runs.commits.lister.list(&runs.commits.clients, copy).await.context("cannot list its refs")?;
-        let (jobs, told, hash) = {
+        let (jobs, told, closed, hash) = {
             let mut state = self.state.lock();
             // For a tag, a webhook names the tag's own object.
             state.expected.retain(|(name, id)| listing.get(name).is_none_or(|at| at != id && !name.starts_with(TAGS)));
-            (state.jobs.clone(), state.requests.clone(), hasher.hash_one((&listing, state.revision)))
+            let closed = std::mem::take(&mut state.closed);
+            (state.jobs.clone(), state.requests.clone(), closed, hasher.hash_one((&listing, state.revision)))
         };
+        let look = Look { runs, copy, listing, told: &told, requests: BTreeMap::new() };
+        for number in closed {
+            look.withdraw(number).await?;
+        }
         if settled.take() != Some(hash) {
-            let moved = Look { runs, copy, listing, told: &told, requests: BTreeMap::new() }.start_runs(&jobs).await?;
-            if moved {
+            let repository = self.address.identity();
+            let check = |job: &Arc<Job>| Some((job.name.clone(), unmatched(&pushes(job, &repository), &look.listing)?));
+            let unmatched = jobs.iter().filter_map(check).collect();
+            self.state.lock().unmatched = unmatched;
+            if look.start_runs(&jobs).await? {
                 return Ok(());
             }
         }
@@ -135,6 +151,14 @@ impl Runs {
                 return;
             }
         }
+    }
+
+    /// By repository, why a job's filter can start nothing there.
+    pub(in crate::job) fn unmatched_filters(&self, job: &Job) -> Vec<(String, String)> {
+        let watchers = self.commits.watchers.lock();
+        let watchers = job.on.push.iter().filter_map(|push| watchers.get(&push.repo.identity()));
+        let why = |watcher: &Watcher| watcher.state.lock().unmatched.get(&job.name).cloned();
+        watchers.filter_map(|watcher| Some((watcher.address.to_string(), why(watcher)?))).collect()
     }
 
     fn assign_watchers(self: &Arc<Self>) {

@@ -57,7 +57,7 @@ fn series(cause: &Cause) -> Series {
     cause.commit.as_ref().map_or_else(Series::default, |commit| Series {
         // A tag runs once, so the one before it is another tag.
         git_ref: if commit.reference.starts_with("refs/tags/") { "refs/tags/" } else { &commit.reference }.into(),
-        proposed: commit.request.is_some(),
+        proposed: commit.request.is_some() || cause.unwatched,
     })
 }
 

@@ -10,7 +10,8 @@ use tempfile::{NamedTempFile, TempPath};
 
 use super::limits::TOP_FILE;
 use super::listed::{Hasher, Listed, brief};
-use crate::job::inside;
+use crate::job::{for_good, inside};
+use crate::pool::Refusal;
 use crate::settings::RepositoryAccess;
 use crate::units::ByteSize;
 
@@ -61,11 +62,12 @@ impl Host {
             // A cache on the way must not pair an old file with a new one.
             let mut request = self.client.get(url.clone()).header(header::CACHE_CONTROL, "max-age=0");
             if let Some(username) = &self.access.username {
-                let password = self.access.password.as_ref().map(|password| password.reveal()).transpose()?;
+                let password =
+                    self.access.password.as_ref().map(|password| password.reveal()).transpose().map_err(for_good)?;
                 request = request.basic_auth(username, password);
             }
             if let Some(token) = &self.access.token {
-                request = request.bearer_auth(token.reveal()?);
+                request = request.bearer_auth(token.reveal().map_err(for_good)?);
             }
             let mut response = request.send().await.map_err(plainly)?;
             match response.status() {
@@ -74,7 +76,8 @@ impl Host {
                 // S3's answer for a missing file, unless the bucket may be listed.
                 StatusCode::FORBIDDEN if response.headers().contains_key("x-amz-request-id") => return Ok(false),
                 status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => {
-                    bail!("the host answered {status}; check its login under `repositories` in the server's settings")
+                    let mend = "check its login under `repositories` in the server's settings";
+                    bail!(Refusal::Forbidden(format!("the host answered {status}; {mend}")))
                 }
                 status => bail!("the host answered {status}"),
             }

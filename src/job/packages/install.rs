@@ -17,7 +17,7 @@ use super::repository::{Repository, State};
 use super::{Format, Packages, Source, rpm, unpack};
 use crate::guest::Guest;
 use crate::ids::ProcessId;
-use crate::job::{self, Cause};
+use crate::job::{self, Cause, is_for_good};
 use crate::lab::{Job, JobAction};
 use crate::pool::Refusal;
 
@@ -49,7 +49,7 @@ struct Named {
 async fn patiently<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> Result<T> {
     for seconds in [1, 2, 4] {
         match attempt().await {
-            Err(_) => tokio::time::sleep(Duration::from_secs(seconds)).await,
+            Err(error) if !is_for_good(&error) => tokio::time::sleep(Duration::from_secs(seconds)).await,
             done => return done,
         }
     }

@@ -26,6 +26,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
+use super::for_good;
 use crate::settings::Settings;
 use host::Host;
 use repository::Repository;
@@ -57,7 +58,8 @@ impl Packages {
         }
         let url = source.url.parse()?;
         let access = self.settings.repositories.access(&url);
-        let repository = Repository::new(source.clone(), Host::new(url, access)?, self.scratch.clone());
+        let repository =
+            Repository::new(source.clone(), Host::new(url, access).map_err(for_good)?, self.scratch.clone());
         Ok(repositories.entry(source.clone()).or_insert(repository.into()).clone())
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use tokio::sync::watch;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::Source;
 use super::install::names_to_install;
@@ -15,6 +15,13 @@ use super::repository::Repository;
 use super::seen::Seen;
 use crate::job::{self, Cause, Event, Observation, Runs};
 use crate::lab::Job;
+
+const PREFIX: &str = "package ";
+
+/// A package's name completes the key.
+fn prefix(source: &Source) -> String {
+    format!("{PREFIX}{source} {} ", source.arch)
+}
 
 /// A job, and what it watches in one repository.
 struct Watcher {
@@ -31,6 +38,9 @@ impl Runs {
         let (mut lab, mut tasks) = (self.pool.lab_changes(), HashMap::<Source, watch::Sender<Watchers>>::new());
         loop {
             let wanted = by_source(&self.jobs());
+            if let Err(error) = self.forget_unwatched_packages(&wanted).await {
+                warn!("cannot forget the packages that no job watches: {error:#}");
+            }
             tasks.retain(|source, _| wanted.contains_key(source));
             self.packages.repositories.lock().retain(|source, _| wanted.contains_key(source));
             for (source, watchers) in wanted {
@@ -46,6 +56,18 @@ impl Runs {
                 return;
             }
         }
+    }
+
+    async fn forget_unwatched_packages(&self, wanted: &HashMap<Source, Vec<Watcher>>) -> Result<()> {
+        let mut watched = BTreeSet::new();
+        for (source, watchers) in wanted {
+            for Watcher { job, names, .. } in watchers {
+                watched.extend(names.iter().map(|name| (job.name.clone(), prefix(source) + name)));
+            }
+        }
+        let mut stored = self.pool.store.all_observed(PREFIX).await?;
+        stored.retain(|(job, key, _)| !watched.contains(&(job.clone(), key.clone())));
+        self.forget_observed(stored).await
     }
 
     async fn follow_repository(self: Arc<Self>, source: Source, mut changes: watch::Receiver<Watchers>) {
@@ -78,7 +100,7 @@ impl Runs {
     /// Stores what is new to a job, together with the runs that it starts.
     async fn compare_versions(self: &Arc<Self>, watcher: &Watcher, from: &Repository, all: &[Package]) -> Result<()> {
         let (job, source) = (&watcher.job, &from.source);
-        let prefix = format!("package {source} {} ", source.arch);
+        let prefix = prefix(source);
         let stored = self.pool.store.observed(&job.name, &prefix).await?;
         let (mut changes, mut started, mut problem) = (Vec::new(), BTreeSet::new(), None);
         let mut news = Vec::new();

@@ -16,9 +16,27 @@ pub const CHECKOUT_KEYS: &[&str] = &["repo", "ref", "submodules"];
 
 const MAX_EVENTS: usize = 20;
 
+/// Other systems take an event's name alone, as they have just one repository to watch.
+fn bare<T>(field: Field<'_>, event: &str) -> Option<T> {
+    let example = match event {
+        "push" => "{ repo: URL }",
+        "package" => "{ apt: URL, name: NAME }",
+        "schedule" => "\"0 3 * * *\"",
+        "after" => "JOB",
+        _ => return field.refuse(crate::yaml::unknown("event", event, KEYS)),
+    };
+    field.refuse(format!("`{event}` needs to know what to wait for; write `on: {{ {event}: {example} }}`"))
+}
+
 /// Also returns where each `after` is written.
 pub fn read(field: Field<'_>) -> Option<(Events, Vec<Name>)> {
+    if let Some((item, event)) = field.items().find_map(|item| Some((item, item.scalar()?))) {
+        return bare(item, event);
+    }
     let fields = field.map(KEYS)?;
+    if let Some(empty) = KEYS.iter().filter_map(|key| fields.get(key)).find(|event| event.items().next().is_none()) {
+        return bare(empty, empty.key);
+    }
     if let Some((_, many)) = fields.iter().find(|(_, field)| field.items().count() > MAX_EVENTS) {
         return many.refuse(format!("`{}` takes at most {MAX_EVENTS} entries; split the job", many.key));
     }

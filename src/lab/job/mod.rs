@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::library::Shelf;
 use super::node::Name;
 use super::{Address, Problem, assemble};
+use crate::store::Priority;
 use crate::units::Span;
 pub use patterns::{Patterns, tidy_glob};
 pub(super) use read::read;
@@ -49,7 +50,7 @@ pub struct Job {
     pub results: Vec<String>,
     pub artifacts: Vec<String>,
     pub keep: Option<Keep>,
-    pub priority: JobPriority,
+    pub priority: Priority,
     /// How many of its runs may hold or await benches at a time.
     pub concurrency: Option<u32>,
     pub notify: Vec<Notify>,
@@ -165,14 +166,6 @@ pub struct Keep {
     pub span: Span,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum JobPriority {
-    Low,
-    Normal,
-    High,
-}
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Notify {
     /// A name under `notify` in the server's settings.
@@ -195,6 +188,11 @@ impl Job {
             let with = |cell: &Cell, value: &String| cell.clone().into_iter().chain([(axis.clone(), value.clone())]);
             cells.iter().flat_map(|cell| values.iter().map(|value| with(cell, value).collect())).collect()
         })
+    }
+
+    /// Whether a pass of that job starts this one.
+    pub fn follows(&self, job: &str, pull_request: bool) -> bool {
+        self.on.after.iter().any(|after| after.job == job && (after.pull_requests || !pull_request))
     }
 
     /// The role of each bench in a cell.

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use super::patterns::globs;
 use super::steps::{self, is_variable};
-use super::{Job, JobBench, JobFile, JobPriority, Keep, Notify, NotifyOn, Parameter, events, tidy_glob};
+use super::{Job, JobBench, JobFile, Keep, Notify, NotifyOn, Parameter, events, tidy_glob};
 use crate::lab::Image;
 use crate::lab::fields::{Field, Fields};
 use crate::lab::library::{Shelf, is_name};
 use crate::lab::role::RoleFile;
+use crate::store::Priority;
 use crate::units::Span;
 use crate::yaml;
 
@@ -55,7 +56,7 @@ pub fn read(name: &str, root: Field<'_>, roles: &Shelf<RoleFile>, images: &Shelf
     };
     let span = |key, hours| Span(fields.read(key, Field::duration).unwrap_or(Duration::from_hours(hours)));
     let files = |key| fields.read(key, |field| globs(field, tidy_glob)).unwrap_or_default();
-    let priorities = [("low", JobPriority::Low), ("normal", JobPriority::Normal), ("high", JobPriority::High)];
+    let priorities = [("low", Priority::Low), ("normal", Priority::Normal), ("high", Priority::High)];
     let starts_itself = !(on.push.is_empty() && on.package.is_empty() && on.schedule.is_empty() && on.after.is_empty());
     let job = Job {
         name: name.to_owned(),
@@ -71,9 +72,7 @@ pub fn read(name: &str, root: Field<'_>, roles: &Shelf<RoleFile>, images: &Shelf
         results: files("results"),
         artifacts: files("artifacts"),
         keep: fields.read("keep", keep),
-        priority: fields
-            .read("priority", |field| one_of(field, "priority", &priorities))
-            .unwrap_or(JobPriority::Normal),
+        priority: fields.read("priority", |field| one_of(field, "priority", &priorities)).unwrap_or_default(),
         concurrency: fields.read("concurrency", |field| field.number(1..=100_000)),
         notify: fields.list("notify", notify),
         benches,

@@ -62,6 +62,9 @@ fn bench(field: Field<'_>, benches: &[JobBench]) -> Option<usize> {
 }
 
 pub fn read(field: Field<'_>, benches: &[JobBench]) -> Option<JobStep> {
+    if let Some(command) = field.scalar() {
+        return field.refuse(format!("a step says what it does; write `run: {command:.40}`"));
+    }
     let fields = field.map(KEYS)?;
     let actions: Vec<_> = ACTIONS.iter().filter_map(|key| fields.get(key)).collect();
     Some(JobStep {

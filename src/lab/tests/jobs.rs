@@ -46,6 +46,9 @@ notify: [qa-mail, { to: chat, on: always }]\r
 fn each_mistake_has_one_message_at_its_place() {
     let more = [
         ("artifact: [a]", "3:1", "did you mean `artifacts`?"),
+        ("on: push", "3:5", "write `on: { push: { repo: URL } }`"),
+        ("on: [psuh, schedule]", "3:6", "did you mean `push`?"),
+        ("on: { package: [] }", "3:16", "write `on: { package: { apt: URL, name: NAME } }`"),
         ("on: { push: { repo: 'https://u:p@example.com/a' } }", "3:21", "holds a login"),
         ("on: { push: { repo: 'https://example.com/a', tags: ['v['] } }", "3:53", "is not a glob"),
         ("on: { push: { repo: 'https://example.com/a', tags: refs/tags/v1 } }", "3:52", "would match nothing"),
@@ -72,6 +75,7 @@ fn each_mistake_has_one_message_at_its_place() {
         ("role: wep\nsteps: [run: make]", "1:7", "did you mean `web`?"),
         ("steps: [run: make]", "1:1", "needs `role: NAME`"),
         ("role: web", "1:1", "needs `steps`"),
+        ("role: web\nsteps: [make test]", "2:9", "write `run: make test`"),
         ("role: web\nsteps: [{ run: a, reboot: true }]", "2:27", "two steps"),
         ("role: web\nsteps: [install: --force]", "2:18", "not a package's"),
         ("benches: { server: web }\nsteps: [{ run: a, on: sever }]", "2:23", "did you mean `server`?"),

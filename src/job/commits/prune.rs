@@ -1,0 +1,82 @@
+//! Applies `retention.repositories` to the server's copies. All of it blocks.
+
+use std::collections::HashSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::copy::{FOLDER, place};
+use crate::job::Runs;
+use crate::settings::{Limits, Unused};
+
+impl Runs {
+    /// Spares the copies that a job names, and those that were used within `spared`.
+    pub(in crate::job) fn prune_copies(&self, spared: Duration) -> Result<()> {
+        let (settings, jobs) = (&self.pool.settings, self.jobs());
+        let pushed = jobs.iter().flat_map(|job| &job.on.push).map(|push| &push.repo);
+        let named = pushed.chain(jobs.iter().flat_map(|job| &job.checkout).map(|checkout| &checkout.repo));
+        let named = named.map(|address| place(&settings.data, address)).collect();
+        prune(&settings.data.join(FOLDER), &named, spared, settings.retention.repositories)
+    }
+}
+
+fn unused_for(copy: &Path) -> Result<Duration> {
+    Ok(copy.metadata()?.modified()?.elapsed().unwrap_or_default())
+}
+
+/// Fetches write nothing but packs and a few refs.
+fn size(copy: &Path) -> u64 {
+    let packs = fs::read_dir(copy.join("objects/pack")).into_iter().flatten().flatten();
+    packs.filter_map(|pack| pack.metadata().ok()).map(|pack| pack.len()).sum()
+}
+
+fn prune(folder: &Path, named: &HashSet<PathBuf>, spared: Duration, limits: Limits) -> Result<()> {
+    // Moved there first, so that a crash leaves no half of a copy in use.
+    let doomed = folder.join("doomed");
+    if doomed.exists() {
+        fs::remove_dir_all(&doomed)?;
+    }
+    let mut copies = Vec::new();
+    for what in fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()) {
+        if !named.contains(&what) {
+            copies.push(Unused { unused_for: unused_for(&what)?, size: size(&what), what });
+        }
+    }
+    let total = copies.iter().map(|copy| copy.size).sum();
+    for copy in limits.excess(copies, total) {
+        if unused_for(&copy)? > spared {
+            fs::rename(copy, &doomed)?;
+            fs::remove_dir_all(&doomed)?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::SystemTime;
+
+    use super::*;
+    use crate::settings::Retention;
+
+    #[test]
+    fn only_copies_that_nothing_needs_are_removed() {
+        let (dir, day) = (tempfile::tempdir().unwrap(), Duration::from_hours(24));
+        let ages = [("watched", 99), ("old", 40), ("large", 3), ("in-use", 0), ("doomed", 0)];
+        for (name, days) in ages {
+            let copy = dir.path().join(name);
+            fs::create_dir_all(copy.join("objects/pack")).unwrap();
+            fs::write(copy.join("objects/pack/a"), [0; 10]).unwrap();
+            fs::File::open(copy).unwrap().set_modified(SystemTime::now() - day * days).unwrap();
+        }
+        let left = |settings: &str| {
+            let retention: Retention = crate::yaml::parse("settings", settings.as_bytes()).unwrap();
+            prune(dir.path(), &[dir.path().join("watched")].into(), day, retention.repositories).unwrap();
+            ages.iter().map(|(name, _)| *name).filter(|name| dir.path().join(name).exists()).collect::<Vec<_>>()
+        };
+        assert_eq!(left("{}"), ["watched", "large", "in-use"]);
+        assert_eq!(left("repositories: { size: 5B }"), ["watched", "in-use"]);
+    }
+}
