@@ -1,5 +1,7 @@
 //! What slow work tells the people who wait for it.
 
+mod steps;
+
 use std::fmt::Display;
 use std::fs::File;
 use std::io::Write;
@@ -8,10 +10,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use steps::Steps;
+pub use steps::{BuildStep, StepOutcome, stored_steps};
+
 /// A build log stops growing here.
 const MAX_LOG_BYTES: u64 = 32 << 20;
 
-/// A log, and one line on what is happening now. Without a file, only that line is kept.
+/// A log, its steps, and one line on what is happening now. Without files, there is no log.
 #[derive(Clone, Default)]
 pub struct Progress(Arc<Mutex<State>>);
 
@@ -19,14 +24,33 @@ pub struct Progress(Arc<Mutex<State>>);
 struct State {
     file: Option<File>,
     written: u64,
+    /// A command's last line has not ended.
+    line_open: bool,
+    steps: Steps,
     now: String,
     cramped: bool,
 }
 
+impl State {
+    fn write(&mut self, bytes: &[u8]) {
+        let Some(file) = &mut self.file else { return };
+        self.written += bytes.len() as u64;
+        let full = self.written > MAX_LOG_BYTES;
+        let written = file.write_all(if full { b"\n[the log is cut here]\n" } else { bytes });
+        if let Err(error) = &written {
+            tracing::warn!(%error, "cannot write a build log");
+        }
+        if full || written.is_err() {
+            self.file = None;
+        }
+    }
+}
+
 impl Progress {
-    pub fn logged_to(path: &Path) -> std::io::Result<Progress> {
-        let file = File::options().create(true).append(true).open(path)?;
-        Ok(Progress(Arc::new(Mutex::new(State { file: Some(file), ..State::default() }))))
+    /// Goes on with what the files hold.
+    pub fn logged_to(log: &Path, steps: &Path) -> std::io::Result<Progress> {
+        let file = Some(File::options().create(true).append(true).open(log)?);
+        Ok(Progress(Arc::new(Mutex::new(State { file, steps: Steps::stored_in(steps)?, ..State::default() }))))
     }
 
     /// Shown to those who wait, and not logged.
@@ -45,27 +69,54 @@ impl Progress {
         self.0.lock().cramped
     }
 
-    /// Shown and logged.
+    /// A stage that is shown and logged. It lasts until the next stage or step.
     pub fn begin(&self, what: impl Display) {
-        self.log(&what);
+        self.begin_step(&what, None);
+        self.0.lock().write(format!("{what}\n").as_bytes());
         self.doing(what);
     }
 
-    pub fn log(&self, line: impl Display) {
-        self.output(format!("{line}\n").as_bytes());
+    /// Ends the stage before it. `place` is its file and line in the lab.
+    pub fn begin_step(&self, title: impl Display, place: Option<String>) {
+        self.0.lock().steps.begin(title.to_string(), place);
     }
 
+    /// Ends the step or stage that is running, if one is.
+    pub fn end_step(&self, outcome: StepOutcome) {
+        self.0.lock().steps.end(outcome);
+    }
+
+    /// Makes the steps end with one that has failed, and says why.
+    pub fn fail(&self, why: impl Display) {
+        self.0.lock().steps.fail(&why.to_string());
+    }
+
+    pub fn steps(&self) -> Vec<BuildStep> {
+        self.0.lock().steps.all()
+    }
+
+    pub fn log(&self, line: impl Display) {
+        let (state, line) = (&mut *self.0.lock(), format!("{line}\n"));
+        state.steps.output(line.as_bytes());
+        state.write(line.as_bytes());
+    }
+
+    /// A command's output, which the log sets apart from our own words.
     pub fn output(&self, bytes: &[u8]) {
-        let state = &mut *self.0.lock();
-        let Some(file) = &mut state.file else { return };
-        state.written += bytes.len() as u64;
-        let full = state.written > MAX_LOG_BYTES;
-        let written = file.write_all(if full { b"\n[the log is cut here]\n" } else { bytes });
-        if let Err(error) = &written {
-            tracing::warn!(%error, "cannot write a build log");
+        let (state, mut indented) = (&mut *self.0.lock(), Vec::new());
+        for line in bytes.split_inclusive(|&byte| byte == b'\n') {
+            indented.extend_from_slice(if state.line_open { b"" } else { b"  | " });
+            indented.extend_from_slice(line);
+            state.line_open = !line.ends_with(b"\n");
         }
-        if full || written.is_err() {
-            state.file = None;
+        state.steps.output(bytes);
+        state.write(&indented);
+    }
+
+    /// Ends the last line of a command's output.
+    pub fn end_output(&self) {
+        if self.0.lock().line_open {
+            self.output(b"\n");
         }
     }
 

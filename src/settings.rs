@@ -162,11 +162,15 @@ pub struct Leases {
     pub max_ttl: Span,
     /// How many benches of failed runs are kept at a time.
     pub max_kept: u32,
+    /// How long before a personal lease expires its owner is warned; at most half its time to live.
+    pub warn_before: Span,
+    /// How long an expired personal lease can be recovered.
+    pub grace: Span,
 }
 
 impl Default for Leases {
     fn default() -> Self {
-        Leases { max_ttl: seconds(7 * 86_400), max_kept: 3 }
+        Leases { max_ttl: seconds(7 * 86_400), max_kept: 3, warn_before: seconds(900), grace: seconds(86_400) }
     }
 }
 

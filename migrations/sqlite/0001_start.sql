@@ -14,6 +14,12 @@ CREATE TABLE tokens (
     priority   TEXT NOT NULL,
     created_at BIGINT NOT NULL
 );
+CREATE INDEX tokens_by_owner ON tokens (owner);
+
+CREATE TABLE accounts (
+    name  TEXT PRIMARY KEY,
+    email TEXT
+);
 
 -- The holder is `user:NAME`, `token:NAME` or `user:*`.
 CREATE TABLE quotas (
@@ -32,6 +38,26 @@ CREATE TABLE providers (
 -- The commit of each role as last seen valid, which stands in while the role is broken.
 CREATE TABLE roles (
     name       TEXT PRIMARY KEY,
+    lab_commit TEXT NOT NULL
+);
+
+-- The commits that gave each role a new version.
+CREATE TABLE role_versions (
+    role         TEXT NOT NULL,
+    position     BIGINT NOT NULL,
+    version      TEXT NOT NULL,
+    lab_commit   TEXT NOT NULL,
+    author       TEXT NOT NULL,
+    subject      TEXT NOT NULL,
+    committed_at BIGINT NOT NULL,
+    -- What it is made of, such as `recipes/nginx`, a line each.
+    sources      TEXT NOT NULL,
+    PRIMARY KEY (role, position)
+);
+
+-- The commit up to which `role_versions` goes.
+CREATE TABLE followed_lab (
+    one        BIGINT PRIMARY KEY CHECK (one = 1),
     lab_commit TEXT NOT NULL
 );
 
@@ -56,6 +82,7 @@ CREATE TABLE snapshots (
     created_at  BIGINT NOT NULL
 );
 CREATE INDEX snapshots_by_state ON snapshots (state, role);
+CREATE INDEX snapshots_by_version ON snapshots (role, version, created_at);
 CREATE UNIQUE INDEX one_serving_snapshot ON snapshots (role, provider) WHERE state = 'serving';
 
 -- A row stays until its machine is seen gone.
@@ -65,6 +92,9 @@ CREATE TABLE benches (
     state      TEXT NOT NULL,
     -- Means something only while it is leased.
     phase      TEXT NOT NULL DEFAULT 'running',
+    -- Stopped for its lease's grace period, and not given its place in `max` again since.
+    parked     BIGINT NOT NULL DEFAULT 0,
+    warm_at    BIGINT NOT NULL DEFAULT 0,
     created_at BIGINT NOT NULL
 );
 CREATE INDEX benches_by_snapshot ON benches (snapshot, state, created_at);
@@ -84,10 +114,18 @@ CREATE TABLE leases (
     open            BIGINT NOT NULL DEFAULT 1,
     -- When a waiting lease gives up, or an active one expires.
     deadline        BIGINT NOT NULL,
+    personal        BIGINT NOT NULL DEFAULT 0,
+    tentative       BIGINT NOT NULL DEFAULT 0,
+    -- Set while a personal lease is past its deadline, and can be recovered.
+    grace_until     BIGINT,
+    -- The deadline or end of grace of which its owner has been told.
+    told_of         BIGINT NOT NULL DEFAULT 0,
     error           TEXT,
     created_at      BIGINT NOT NULL
 );
 CREATE INDEX leases_by_state ON leases (state, open);
+CREATE INDEX leases_by_age ON leases (state, created_at, id);
+CREATE INDEX leases_by_owner ON leases (owner, state);
 CREATE INDEX leases_by_name ON leases (name);
 CREATE UNIQUE INDEX one_live_lease_a_name ON leases (name) WHERE state IN ('waiting', 'active');
 
@@ -105,6 +143,28 @@ CREATE TABLE slots (
     PRIMARY KEY (lease, position)
 );
 CREATE INDEX slots_by_name ON slots (name);
+
+CREATE TABLE shares (
+    lease     TEXT NOT NULL REFERENCES leases (id),
+    colleague TEXT NOT NULL,
+    PRIMARY KEY (lease, colleague)
+);
+CREATE INDEX shares_by_colleague ON shares (colleague);
+
+-- What happened in the `grain` microseconds from `since`. Each grain covers the time anew.
+CREATE TABLE usage (
+    grain        BIGINT NOT NULL,
+    since        BIGINT NOT NULL,
+    granted      BIGINT NOT NULL,
+    warm_hits    BIGINT NOT NULL,
+    total_wait   BIGINT NOT NULL,
+    longest_wait BIGINT NOT NULL,
+    most_leased  BIGINT NOT NULL,
+    -- Warm benches times microseconds, over the `watched` microseconds in which the server ran.
+    warm_time    BIGINT NOT NULL,
+    watched      BIGINT NOT NULL,
+    PRIMARY KEY (grain, since)
+);
 
 CREATE TABLE runs (
     id          TEXT PRIMARY KEY,

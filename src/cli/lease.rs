@@ -1,4 +1,4 @@
-//! `lease`, `extend` and `release`.
+//! `lease`, `extend`, `share` and `release`.
 
 use anyhow::{Result, bail};
 use reqwest::Method;
@@ -9,7 +9,7 @@ use super::look::word;
 use super::screen::{Wait, print, print_json, say, say_if_behind};
 use crate::store::{LeaseState, Priority};
 use crate::units::Span;
-use crate::web::leases::{ExtensionWish, LeaseView, LeaseWish};
+use crate::web::leases::{ExtensionWish, LeaseView, LeaseWish, ShareWish};
 
 #[derive(clap::Args)]
 #[command(
@@ -29,6 +29,9 @@ pub struct Lease {
     /// Give up if there are no benches after this long [default: 10m]
     #[arg(long, value_name = "TIME")]
     wait: Option<Span>,
+    /// Warn me before it expires, and then stop its benches for a grace period rather than destroy them
+    #[arg(long)]
+    personal: bool,
 }
 
 /// What `lease` and `run` may say of their benches.
@@ -70,7 +73,7 @@ pub async fn await_lease(
 
 impl Lease {
     pub async fn execute(self, client: &Client, json: bool) -> Result<u8> {
-        let Lease { roles, name, choice, ttl, wait } = self;
+        let Lease { roles, name, choice, ttl, wait, personal } = self;
         let Choice { image, reference, with_secrets, require_current, priority } = choice;
         let wish = LeaseWish {
             roles,
@@ -83,6 +86,7 @@ impl Lease {
             wait,
             require_current,
             tentative: true,
+            personal,
         };
         let lease: LeaseView = client.post(&["leases"], &wish).await?;
         let id = lease.id.to_string();
@@ -120,9 +124,40 @@ pub struct Extend {
 
 impl Extend {
     pub async fn execute(self, client: &Client, json: bool) -> Result<()> {
-        let lease: LeaseView =
+        let before: LeaseView = client.get(&["leases", &self.lease]).await?;
+        let mut lease: LeaseView =
             client.post(&["leases", &self.lease, "extend"], &ExtensionWish { ttl: self.ttl }).await?;
         say(format_args!("lease {} lasts until {}", lease.id, lease.expires_at.unwrap_or_default()));
+        if before.grace_until.is_some() {
+            lease = await_lease(client, lease, |lease| lease.settled).await?;
+            for bench in &lease.benches {
+                let note = bench.note.as_ref().map(|note| format!(": {note}")).unwrap_or_default();
+                say(format_args!("bench {} is {}{note}", bench.name, bench.phase.map_or("gone".into(), word)));
+            }
+        }
+        if json { print_json(&lease) } else { Ok(()) }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Share {
+    /// Its id or name, or one of its benches'
+    lease: String,
+    user: String,
+    /// End the share; this closes every connection to the lease's benches
+    #[arg(long)]
+    undo: bool,
+}
+
+impl Share {
+    pub async fn execute(self, client: &Client, json: bool) -> Result<()> {
+        let Share { lease, user, undo } = self;
+        let lease: LeaseView = match undo {
+            true => client.call(Method::DELETE, &["leases", &lease, "shares", &user], &()).await?,
+            false => client.post(&["leases", &lease, "shares"], &ShareWish { user }).await?,
+        };
+        let colleagues = if lease.shared_with.is_empty() { "nobody".into() } else { lease.shared_with.join(", ") };
+        say(format_args!("lease {} is shared with {colleagues}", lease.id));
         if json { print_json(&lease) } else { Ok(()) }
     }
 }

@@ -98,12 +98,12 @@ pub async fn leases(client: &Client, json: bool) -> Result<()> {
         return print_json(&leases);
     }
     let row = |lease: LeaseView| {
-        let left = lease.expires_at.map(|at| roughly(at.since(Moment::now())));
+        let left = lease.grace_until.or(lease.expires_at).map(|at| roughly(at.since(Moment::now())));
         let benches = lease.benches.iter().map(|bench| bench.name.as_str()).collect::<Vec<_>>().join(" ");
         [
             lease.id.to_string(),
             or_dash(lease.name),
-            word(lease.state),
+            lease.grace_until.map_or(word(lease.state), |_| "recoverable".into()),
             lease.owner,
             word(lease.priority),
             or_dash(left),

@@ -20,6 +20,7 @@ mod screen;
 mod serve;
 mod ssh;
 mod upload;
+mod versions;
 
 use anyhow::Result;
 use clap::error::{ContextKind, ErrorKind};
@@ -51,6 +52,8 @@ enum Command {
     Check(lab::Check),
     /// Show a role's recipes in order, and where each attribute was set
     Explain(explain::Explain),
+    /// List a role's versions, or show what changed in one
+    Versions(versions::Versions),
     /// Run the server
     Serve(serve::Serve),
     /// Try each provider and say what to mend
@@ -88,6 +91,8 @@ enum Command {
     SshProxy(ssh::Proxy),
     /// Make a lease last longer
     Extend(lease::Extend),
+    /// Let a colleague use a lease's benches
+    Share(lease::Share),
     /// Give a lease back; its benches are destroyed
     Release {
         /// Its id or name, or one of its benches'
@@ -247,6 +252,8 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Outbox(outbox) => outbox.execute(&client()?, json).await,
         Command::SshConfig => ssh::config(&client()?).await,
         Command::Extend(extend) => extend.execute(&client()?, json).await,
+        Command::Share(share) => share.execute(&client()?, json).await,
+        Command::Versions(versions) => versions.execute(&client()?, json).await,
         Command::Release { lease } => lease::release(&client()?, &lease, json).await,
         Command::Pools => look::pools(&client()?, json).await,
         Command::Benches => look::benches(&client()?, json).await,

@@ -18,7 +18,7 @@ pub async fn list(client: &Client, json: bool) -> Result<()> {
     let row = |provider: ProviderStatus| {
         let state = match (provider.error, provider.draining) {
             (Some(error), _) => format!("set aside: {}", error.lines().next().unwrap_or_default()),
-            (None, true) if provider.benches == 0 => "drained".into(),
+            (None, true) if provider.benches == provider.parked => "drained".into(),
             (None, true) => "draining".into(),
             (None, false) => "up".into(),
         };
@@ -34,7 +34,7 @@ pub async fn list(client: &Client, json: bool) -> Result<()> {
 #[derive(clap::Args)]
 pub struct Drain {
     provider: String,
-    /// Return only when its last bench is gone
+    /// Return only when its last bench is gone, or stopped for a grace period
     #[arg(long)]
     wait: bool,
     /// Let it take benches again
@@ -53,15 +53,18 @@ impl Drain {
         }
         loop {
             let providers: Vec<ProviderStatus> = client.get(&["providers"]).await?;
-            let ProviderStatus { benches, leased, .. } = providers
+            let ProviderStatus { benches, leased, parked, .. } = providers
                 .into_iter()
                 .find(|provider| provider.name == *name && provider.draining)
                 .context("somebody has ended the draining")?;
             let state = match benches {
                 0 => format!("provider {name} is empty; `benchyard drain {name} --undo` brings it back"),
+                _ if benches == parked => format!(
+                    "nothing runs on provider {name}, but it holds the stopped benches of expired leases: {parked}; they can be recovered after `benchyard drain {name} --undo`"
+                ),
                 _ => format!("provider {name} is draining; benches left: {benches}, of them leased: {leased}"),
             };
-            if benches == 0 || !self.wait {
+            if benches == parked || !self.wait {
                 wait.end();
                 say(state);
                 return Ok(());

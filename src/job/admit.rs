@@ -106,6 +106,8 @@ impl Driver<'_> {
                 ttl,
                 wait: job.wait.0,
                 require_current: false,
+                personal: false,
+                tentative: false,
             };
             let mut part = pool.draft_lease(&token, wish).await?;
             let roles = std::mem::take(&mut part.slots).into_iter().map(|(_, role)| role);

@@ -114,6 +114,7 @@ impl Runs {
         runs.watch();
         runs.pool.spawn(runs.clone().deliver_for_ever());
         runs.pool.spawn(notify::watch_roles(runs.pool.clone()));
+        runs.pool.spawn(notify::watch_leases(runs.pool.clone()));
         Ok(runs)
     }
 
@@ -148,6 +149,8 @@ impl Runs {
                     ttl: request.timeout.0 + OVERHEAD,
                     wait: request.wait.0,
                     require_current: request.require_current,
+                    personal: false,
+                    tentative: false,
                 };
                 let new = self.pool.draft_lease(caller, wish).await?;
                 let (id, last) = (new.id, new.slots.len() - 1);

@@ -124,6 +124,14 @@ impl Catalog {
         Some(self.variants.lock().entry(name.to_owned()).or_insert_with(assemble).clone())
     }
 
+    /// The roles, recipes and image that one of its roles is made of, such as `recipes/nginx`.
+    pub(super) fn sources_of(&self, role: &Role) -> Vec<String> {
+        let (roles, recipes) = assemble::expand(&self.library, &role.name, &self.library.roles.entries[&role.name]);
+        let roles = roles.names.iter().map(|name| format!("roles/{name}"));
+        let recipes = recipes.names.iter().map(|name| format!("recipes/{name}"));
+        roles.chain(recipes).chain([format!("images/{}", role.image.name)]).collect()
+    }
+
     /// What a role expands to and why. The error lists what breaks it.
     pub fn explain(&self, name: &str) -> Option<Result<Explanation>> {
         Some(match self.role(name)? {

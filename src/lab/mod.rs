@@ -41,7 +41,7 @@ pub use address::{Address, Hosts, OwnHosts, real_path};
 pub use bare::{Bare, Ref};
 pub use catalog::Catalog;
 pub use explain::*;
-pub use history::Change;
+pub use history::{Change, FileDifference, NewVersion};
 pub use init::init;
 pub use job::*;
 pub use mirror::{Mirror, Resolved};

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 
-use super::{Pool, Refusal, Waiting};
+use super::{BuildStep, Pool, Refusal, Waiting};
 use crate::ids::{BenchId, LeaseId, SnapshotId};
 use crate::lab::Variant;
 use crate::moment::Moment;
@@ -26,6 +26,9 @@ pub struct LeaseRequest {
     pub ttl: Duration,
     pub wait: Duration,
     pub require_current: bool,
+    /// See [`Lease::personal`] and [`Lease::tentative`].
+    pub personal: bool,
+    pub tentative: bool,
 }
 
 /// A bench in an active lease.
@@ -45,24 +48,16 @@ pub fn labels<'a>(roles: impl IntoIterator<Item = &'a str>) -> Vec<String> {
     labels
 }
 
-impl Token {
-    /// Refuses what is another user's, unless this is an admin's token.
-    pub fn may_use(&self, lease: &Lease) -> Result<(), Refusal> {
-        if self.admin || self.user == lease.owner {
-            return Ok(());
-        }
-        Err(Refusal::Forbidden(format!(
-            "lease {} belongs to {}, and this token to {}",
-            lease.id, lease.owner, self.user
-        )))
-    }
-}
-
 impl Lease {
+    /// Active, and not in its grace period.
+    pub fn is_usable(&self) -> bool {
+        self.state == LeaseState::Active && self.grace_until.is_none()
+    }
+
     /// The bench in a slot, for as long as the lease lasts.
     pub fn leased(&self, slot: usize) -> Result<Leased, Refusal> {
         let bench = self.slots.get(slot).and_then(|slot| Some(Leased { bench: slot.bench?, snapshot: slot.snapshot? }));
-        bench.filter(|_| self.state == LeaseState::Active).ok_or_else(|| self.inactive())
+        bench.filter(|_| self.is_usable()).ok_or_else(|| self.inactive())
     }
 
     /// By its own name or its bench's id.
@@ -73,6 +68,12 @@ impl Lease {
     }
 
     pub fn inactive(&self) -> Refusal {
+        if let Some(until) = self.grace_until {
+            let (id, deadline) = (self.id, self.deadline);
+            return Refusal::Conflict(format!(
+                "lease {id} expired at {deadline}, but its benches are only stopped; until {until}, `benchyard extend {id}` recovers them"
+            ));
+        }
         match self.state {
             LeaseState::Waiting => Refusal::Conflict(format!("lease {} is still waiting for its benches", self.id)),
             LeaseState::Active => Refusal::Conflict(format!("a bench of lease {} is being reset", self.id)),
@@ -107,8 +108,19 @@ impl Pool {
 
     /// Checks a request, and names its slots.
     pub async fn draft_lease(&self, caller: &Token, request: LeaseRequest) -> Result<NewLease> {
-        let LeaseRequest { roles, name, image, reference, with_secrets, priority, ttl, wait, require_current } =
-            request;
+        let LeaseRequest {
+            roles,
+            name,
+            image,
+            reference,
+            with_secrets,
+            priority,
+            ttl,
+            wait,
+            require_current,
+            personal,
+            tentative,
+        } = request;
         ensure!(wait <= MAX_WAIT, Refusal::Invalid(format!("a request may wait for at most {}", Span(MAX_WAIT))));
         let priority = priority.unwrap_or(caller.priority);
         ensure!(
@@ -167,7 +179,7 @@ impl Pool {
             slots.push((slot, role));
         }
         let (owner, token) = (caller.user.clone(), caller.name.clone());
-        Ok(NewLease { id, name, owner, token, priority, slots, ttl, wait, require_current })
+        Ok(NewLease { id, name, owner, token, priority, slots, ttl, wait, require_current, personal, tentative })
     }
 
     /// For the store's hand-over.
@@ -222,11 +234,16 @@ impl Pool {
         Ok((lease, named.unwrap_or(0)))
     }
 
-    /// Makes a lease last `ttl` from now, or leaves it if it lasts longer already.
+    /// Makes a lease last `ttl` from now, or leaves it if it lasts longer already. One in its
+    /// grace period is recovered, and its benches start again.
     pub async fn extend(&self, id: LeaseId, ttl: Duration) -> Result<Lease> {
-        let extended = self.store.extend(id, Moment::now() + ttl).await?;
+        let extended = self.store.extend(id, ttl).await?;
         let lease = self.lease_by_id(id).await?;
         ensure!(extended, lease.inactive());
+        self.lease_changes.fire(&id);
+        if lease.personal {
+            self.wake();
+        }
         Ok(lease)
     }
 
@@ -246,18 +263,29 @@ impl Pool {
 
     /// Why a lease is not, or not yet again, all that was asked for.
     pub fn waiting(&self, lease: &Lease) -> Option<Waiting> {
-        let live = matches!(lease.state, LeaseState::Waiting | LeaseState::Active);
-        let slot = lease.slots.iter().find(|slot| live && !slot.is_settled())?;
-        let (mut waiting, bench) = match slot.phase.filter(|&phase| phase != Phase::Waiting) {
-            Some(_) => (Waiting { position: 0, reason: format!("bench {}", slot.name) }, slot.bench),
-            None => self.reasons.lock().leases.get(&lease.id).cloned()?,
-        };
+        let (mut waiting, bench) = self.awaited(lease)?;
         if let Some(doing) = bench.and_then(|bench| self.doing(bench)) {
             waiting.reason += &format!(": {doing}");
         } else if waiting.position == 0 {
             return None;
         }
         Some(waiting)
+    }
+
+    /// The steps so far of the build or the bench that a lease waits for.
+    pub fn waiting_steps(&self, lease: &Lease) -> Vec<BuildStep> {
+        let progress = self.awaited(lease).and_then(|(_, bench)| Some(self.work.lock().get(&bench?)?.progress.clone()));
+        progress.map(|progress| progress.steps()).unwrap_or_default()
+    }
+
+    /// With the bench whose progress says more.
+    fn awaited(&self, lease: &Lease) -> Option<(Waiting, Option<BenchId>)> {
+        let live = matches!(lease.state, LeaseState::Waiting | LeaseState::Active);
+        let slot = lease.slots.iter().find(|slot| live && !slot.is_settled())?;
+        match slot.phase.filter(|&phase| phase != Phase::Waiting) {
+            Some(_) => Some((Waiting { position: 0, reason: format!("bench {}", slot.name) }, slot.bench)),
+            None => self.reasons.lock().leases.get(&lease.id).cloned(),
+        }
     }
 
     pub(super) fn doing(&self, bench: BenchId) -> Option<String> {

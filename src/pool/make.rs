@@ -17,6 +17,7 @@ use crate::guest::Guest;
 use crate::ids::BenchId;
 use crate::lab::{Network, Role};
 use crate::moment::Moment;
+use crate::progress::StepOutcome;
 
 use crate::provider::{Holds, Machine, MachineKind};
 use crate::recipe::{self, Applier};
@@ -32,7 +33,10 @@ impl Pool {
             snapshot.role, snapshot.version, snapshot.provider, snapshot.lab_commit
         ));
         match self.try_build(bench, snapshot, work).await {
-            Ok(()) => self.store.begin_trial(snapshot.id).await?,
+            Ok(()) => {
+                work.progress.end_step(StepOutcome::Changed);
+                self.store.begin_trial(snapshot.id).await?
+            }
             Err(error) => self.failed(bench, snapshot, error, work).await?,
         }
         self.store.move_bench(bench, BenchState::Building, BenchState::Destroying).await.map(drop)
@@ -40,6 +44,7 @@ impl Pool {
 
     async fn try_build(self: &Arc<Self>, bench: BenchId, snapshot: &Snapshot, work: &Work) -> Result<()> {
         let (site, role) = (self.site(&snapshot.provider)?, self.lab.role_of(snapshot).await?);
+        work.progress.begin_step(format_args!("preparing image {}", role.image.name), None);
         let preparing = site.preparing.read().await;
         let prepare =
             tokio::time::timeout(Duration::from_secs(2 * 3600), site.provider.prepare(&role.image, &work.progress));
@@ -116,6 +121,7 @@ impl Pool {
         let started = Instant::now();
         match self.try_make(bench, snapshot, work).await {
             Ok(guest) => {
+                work.progress.end_step(StepOutcome::Changed);
                 if snapshot.state == SnapshotState::Trial {
                     work.progress.log("the first bench is ready; this version now serves");
                 }
@@ -164,6 +170,7 @@ impl Pool {
     }
 
     async fn failed(&self, bench: BenchId, snapshot: &Snapshot, error: anyhow::Error, work: &Work) -> Result<()> {
+        work.progress.fail(format_args!("{error:#}"));
         if error.is::<Cancelled>() {
             return Ok(());
         }

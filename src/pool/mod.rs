@@ -4,6 +4,8 @@
 mod boot;
 mod broken;
 mod demand;
+mod expiry;
+mod history;
 mod identity;
 mod lease;
 mod links;
@@ -15,14 +17,17 @@ mod reconcile;
 mod refs;
 mod retention;
 mod roles;
+mod share;
 mod signals;
 mod site;
 mod status;
+mod usage;
 mod wants;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -32,19 +37,23 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::ids::{BenchId, LeaseId, SnapshotId};
+pub use crate::lab::FileDifference;
 use crate::moment::Moment;
+pub use crate::progress::BuildStep;
 use crate::progress::Progress;
 use crate::provider::{self, Images};
 use crate::settings::Settings;
-use crate::store::{Snapshot, Store};
+use crate::store::{Lease, Snapshot, Store};
 pub use broken::BrokenRole;
+pub use history::{Build, RoleVersion};
 pub use lease::{LeaseRequest, Leased};
 pub use plan::Waiting;
 pub use power::Change;
 pub use retention::SnapshotSizes;
 pub use signals::Signals;
 use site::Site;
-pub use status::{BenchStatus, LabStatus, PoolStatus, ProviderStatus};
+pub use status::{BenchStatus, Census, LabStatus, PoolStatus, ProviderStatus};
+pub use usage::Usage;
 
 /// A request that can't be met, as opposed to a fault of ours.
 #[derive(Debug, thiserror::Error)]
@@ -88,6 +97,12 @@ pub struct Pool {
     reasons: Mutex<plan::Reasons>,
     fronts: Mutex<plan::Fronts>,
     demand: Mutex<demand::Demand>,
+    /// How many the last plan wanted warm, for the roles that follow demand.
+    targets: Mutex<HashMap<String, u32>>,
+    census: Mutex<Arc<Census>>,
+    /// The personal leases whose owners have something to be told, as of the last pass.
+    pub untold: tokio::sync::watch::Sender<Vec<Lease>>,
+    shares_ended: AtomicU64,
     stopping: CancellationToken,
     tasks: TaskTracker,
 }
@@ -98,6 +113,8 @@ struct Work {
     progress: Progress,
     began: Moment,
     destroys: bool,
+    /// The snapshot whose build it logs.
+    builds: Option<SnapshotId>,
     /// It tries a version while another serves, so it fails rather than wait long for room.
     rolls_out: bool,
 }
@@ -131,7 +148,7 @@ impl Pool {
         }
         store.recover().await?;
         let lab = roles::Lab::open(&settings, &store).await?;
-        Ok(Arc::new(Pool {
+        let pool = Pool {
             store,
             settings,
             lab,
@@ -145,9 +162,16 @@ impl Pool {
             reasons: Mutex::default(),
             fronts: Mutex::default(),
             demand: Mutex::default(),
+            targets: Mutex::default(),
+            census: Mutex::default(),
+            untold: Default::default(),
+            shares_ended: AtomicU64::new(0),
             stopping,
             tasks: TaskTracker::new(),
-        }))
+        };
+        let ((snapshots, benches), leases) = (pool.store.machines().await?, pool.store.live_leases().await?);
+        pool.take_census(&snapshots, &benches, &leases, &pool.store.draining().await?);
+        Ok(Arc::new(pool))
     }
 
     /// Keeps the pools as the lab wants them, until the server stops. Benches stay as they are
@@ -158,10 +182,15 @@ impl Pool {
             self.spawn(self.clone().probe_site(name.clone()));
         }
         self.spawn(self.clone().follow_lab());
+        self.spawn(self.clone().record_versions_for_ever());
         self.spawn(self.clone().reconcile_for_ever());
-        self.stopping.cancelled().await;
+        // Not a task, which could be cut off while it holds the counts.
+        while tokio::time::timeout(usage::SAVE_EVERY, self.stopping()).await.is_err() {
+            self.save_usage().await;
+        }
         self.tasks.close();
         self.tasks.wait().await;
+        self.save_usage().await;
     }
 
     /// A task that ends with the server.
@@ -184,5 +213,9 @@ impl Pool {
 
     fn build_log(&self, snapshot: SnapshotId) -> PathBuf {
         self.settings.data.join("builds").join(format!("{snapshot}.log"))
+    }
+
+    fn steps_file(&self, snapshot: SnapshotId) -> PathBuf {
+        self.build_log(snapshot).with_extension("steps")
     }
 }

@@ -91,7 +91,13 @@ impl Pool {
                 in_time("stop the machine", site.provider.stop(bench)).await?;
                 self.shift(bench, phase, Phase::Stopped, Some(&note)).await?;
             }
-            _ => _ = self.shift(bench, phase, Phase::Running, Some(&note)).await?,
+            _ => {
+                self.shift(bench, phase, Phase::Running, Some(&note)).await?;
+                // A parked bench is stopped again at once.
+                if phase == Phase::Stopping {
+                    tokio::time::sleep(Duration::from_secs(2)).await;
+                }
+            }
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ use super::roles::Wanted;
 use super::site::in_time;
 use super::{Pool, Refusal};
 use crate::ids::BenchId;
-use crate::store::{Lease, LeaseState, Phase, Slot, Token};
+use crate::store::{Lease, Phase, Slot, Token};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -60,7 +60,7 @@ impl Pool {
     /// An active lease, once its benches are joined and the one in `slot` is not changing.
     pub(super) async fn at_rest(&self, mut lease: Lease, slot: usize) -> Result<Lease> {
         let mut changes = None;
-        while lease.state == LeaseState::Active && (lease.is_joining() || lease.slots[slot].is_changing()) {
+        while lease.is_usable() && (lease.is_joining() || lease.slots[slot].is_changing()) {
             let site = self.site(lease.slots[slot].provider.as_deref().unwrap_or_default())?;
             match &mut changes {
                 None => changes = Some(self.lease_changes.subscribe(lease.id)),
@@ -72,7 +72,7 @@ impl Pool {
             }
             lease = self.lease_by_id(lease.id).await?;
         }
-        ensure!(lease.state == LeaseState::Active, lease.inactive());
+        ensure!(lease.is_usable(), lease.inactive());
         Ok(lease)
     }
 
@@ -89,8 +89,11 @@ impl Pool {
     /// Begins a change. Asking for what is so already, or under way, is no error.
     pub async fn change(&self, caller: &Token, reference: &str, change: Change) -> Result<Lease> {
         let (mut lease, position) = self.find_slot(caller, reference).await?;
+        if change == Change::Reset {
+            caller.may_end(&lease)?;
+        }
         loop {
-            ensure!(lease.state == LeaseState::Active, lease.inactive());
+            ensure!(lease.is_usable(), lease.inactive());
             let slot = &lease.slots[position];
             let site = self.site(slot.provider.as_deref().unwrap_or_default())?;
             if let Some(why) = site.provider.cannot_stop().filter(|_| change != Change::Reset) {

@@ -1,14 +1,14 @@
 //! The loop that reads the store, plans, records each intent and starts the work. A wake-up
 //! carries nothing, and recovery after a crash is the same path.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use futures_util::FutureExt;
-use tracing::{error, info};
+use tracing::error;
 
 use super::plan::{Action, Offer, World, plan};
 use super::roles::Roles;
@@ -18,7 +18,7 @@ use crate::ids::{BenchId, LeaseId, SnapshotId};
 use crate::moment::Moment;
 use crate::progress::Progress;
 
-use crate::store::{Bench, BenchState, Lease, LeaseState, Phase, Snapshot, SnapshotState};
+use crate::store::{Bench, BenchState, Lease, Phase, Snapshot, SnapshotState};
 
 /// Changes wake the loop. This catches what nothing announces, such as a snapshot's age.
 const SAFETY_NET: Duration = Duration::from_secs(5);
@@ -53,22 +53,13 @@ impl Pool {
     /// Returns how long nothing is due.
     async fn reconcile(self: &Arc<Self>) -> Result<Duration> {
         let now = Moment::now();
-        let mut leases = self.store.live_leases().await?;
-        for lease in leases
-            .extract_if(.., |lease| lease.state == LeaseState::Active && lease.deadline <= now)
-            .collect::<Vec<_>>()
-        {
-            if self.store.expire(lease.id, now).await? {
-                info!(lease = %lease.id, "expired");
-                self.ended(&lease);
-            }
-            self.wake();
-        }
+        let leases = self.expire_leases(now).await?;
         // Work first: a task that has ended has also written its outcome, so the store shows it.
         let busy: HashMap<_, _> = self.work.lock().clone();
         let (snapshots, benches) = self.store.machines().await?;
         let (roles, wants) = self.wants(&snapshots, &benches, &leases, now).await;
-        let (offers, quotas) = (self.offers().await?, self.store.quotas().await?);
+        let (draining, quotas) = (self.store.draining().await?, self.store.quotas().await?);
+        let offers = self.offers(&draining);
         let cramped = busy.iter().filter(|(_, work)| work.progress.is_cramped()).map(|(bench, _)| *bench).collect();
         let overdue =
             |bench: &&Bench| busy.get(&bench.id).is_some_and(|work| work.destroys && work.began + STUCK_AFTER < now);
@@ -85,18 +76,23 @@ impl Pool {
             quotas: &quotas,
             fronts: &self.fronts.lock(),
         });
-        let due = leases.iter().map(|lease| lease.deadline).chain(snapshots.iter().map(|snapshot| snapshot.retry_at));
+        let due = leases
+            .iter()
+            .flat_map(|lease| self.due_times(lease))
+            .chain(snapshots.iter().map(|snapshot| snapshot.retry_at));
         // Nothing announces that a starting bench has found no room.
         let longest = if busy.is_empty() { SAFETY_NET } else { Duration::from_secs(1) };
         let next = due.filter(|&at| at > now).min().map_or(longest, |at| at.since(now).min(longest));
+        *self.reasons.lock() = plan.reasons;
+        *self.fronts.lock() = plan.fronts;
+        self.take_census(&snapshots, &benches, &leases, &draining);
         let pass = Pass {
             roles,
             offers,
             snapshots: snapshots.into_iter().map(|snapshot| (snapshot.id, snapshot)).collect(),
             leases,
         };
-        *self.reasons.lock() = plan.reasons;
-        *self.fronts.lock() = plan.fronts;
+
         for action in plan.actions {
             self.act(action, &pass).await?;
         }
@@ -129,8 +125,7 @@ impl Pool {
         Ok(next)
     }
 
-    async fn offers(&self) -> Result<BTreeMap<String, Result<Offer, String>>> {
-        let draining = self.store.draining().await?;
+    fn offers(&self, draining: &BTreeSet<String>) -> BTreeMap<String, Result<Offer, String>> {
         let offer = |site: &super::Site| {
             site.health().map(|found| Offer {
                 capacity: found.capacity,
@@ -139,7 +134,7 @@ impl Pool {
                 draining: draining.contains(&site.name),
             })
         };
-        Ok(self.sites.iter().map(|(name, site)| (name.clone(), offer(site))).collect())
+        self.sites.iter().map(|(name, site)| (name.clone(), offer(site))).collect()
     }
 
     async fn act(self: &Arc<Self>, action: Action, pass: &Pass) -> Result<()> {
@@ -203,9 +198,10 @@ impl Pool {
 
     /// Starts the task that takes a bench out of this state.
     fn begin(self: &Arc<Self>, bench: BenchId, state: BenchState, phase: Phase, snapshot: Snapshot, pass: &Pass) {
-        let logged = matches!(snapshot.state, SnapshotState::Building | SnapshotState::Trial);
+        let destroys = state == BenchState::Destroying;
+        let logged = !destroys && matches!(snapshot.state, SnapshotState::Building | SnapshotState::Trial);
         let log = logged.then(|| {
-            Progress::logged_to(&self.build_log(snapshot.id))
+            Progress::logged_to(&self.build_log(snapshot.id), &self.steps_file(snapshot.id))
                 .inspect_err(|error| error!(%error, "cannot open a build log"))
                 .ok()
         });
@@ -214,7 +210,8 @@ impl Pool {
             cancel: Default::default(),
             progress: log.flatten().unwrap_or_default(),
             began: Moment::now(),
-            destroys: state == BenchState::Destroying,
+            destroys,
+            builds: logged.then_some(snapshot.id),
             rolls_out: logged && pass.snapshots.values().any(replaces),
         };
         self.work.lock().insert(bench, work.clone());

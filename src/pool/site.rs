@@ -97,6 +97,12 @@ impl Pool {
         }
     }
 
+    /// Why a provider's benches can't be stopped, and so have no grace period.
+    pub fn cannot_stop(&self, provider: &str) -> Option<String> {
+        self.site(provider)
+            .map_or_else(|gone| Some(gone.to_string()), |site| site.provider.cannot_stop().map(Into::into))
+    }
+
     /// Starts or ends emptying a provider. Its leases stay.
     pub async fn drain(&self, name: &str, draining: bool) -> Result<()> {
         if !self.sites.contains_key(name) {
@@ -187,7 +193,10 @@ impl Pool {
             failure = failure.or(in_time("remove a part", site.provider.remove(part)).await.err());
         }
         drop(may_remove_shared);
-        let logged: HashSet<_> = snapshots.iter().map(|snapshot| self.build_log(snapshot.id)).collect();
+        let (roles, listed) = (self.lab.roles(), self.store.last_builds().await?);
+        let listed = listed.iter().filter(|build| roles.named.contains_key(&build.role)).map(|build| build.id);
+        let logged = snapshots.iter().map(|snapshot| snapshot.id).chain(listed);
+        let logged: HashSet<_> = logged.flat_map(|id| [self.build_log(id), self.steps_file(id)]).collect();
         logs.iter().map(|log| log.path()).filter(|log| !logged.contains(log)).try_for_each(|log| remove_file(&log))?;
         self.images.sweep().await?;
         failure.map_or(Ok(()), Err)

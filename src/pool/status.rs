@@ -1,7 +1,8 @@
 //! What people see of the pools.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -13,17 +14,21 @@ use super::{Pool, Refusal};
 use crate::ids::{BenchId, LeaseId, SnapshotId};
 use crate::moment::Moment;
 use crate::provider::Resources;
-use crate::store::{BenchState, LeaseState, Phase, Snapshot, SnapshotState};
+use crate::store::{Bench, BenchState, Lease, LeaseState, Phase, Snapshot, SnapshotState};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct PoolStatus {
     pub role: String,
     pub description: String,
+    /// Empty if the role has never been valid.
+    pub image: String,
     /// The version being served.
     pub version: Option<String>,
     /// The version at the lab's head; null while the role is broken there.
     pub lab_version: Option<String>,
     pub warm: u32,
+    /// How many should be warm.
+    pub target: u32,
     pub leased: u32,
     pub starting: u32,
     pub waiting: u32,
@@ -51,7 +56,7 @@ pub struct BenchStatus {
     pub created_at: Moment,
 }
 
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct ProviderStatus {
     pub name: String,
     /// `vm` or `container`.
@@ -61,6 +66,8 @@ pub struct ProviderStatus {
     pub used: Resources,
     pub benches: u32,
     pub leased: u32,
+    /// Those of the leased that are stopped because their lease expired.
+    pub parked: u32,
     /// It takes no new benches.
     pub draining: bool,
     pub findings: Vec<String>,
@@ -76,10 +83,46 @@ pub struct LabStatus {
     pub error: Option<String>,
 }
 
+/// The pools and providers as of the reconciler's last pass, which follows each change.
+#[derive(Debug, Default)]
+pub struct Census {
+    pub pools: Vec<PoolStatus>,
+    pub providers: Vec<ProviderStatus>,
+    /// How many each snapshot has.
+    pub(super) benches: HashMap<SnapshotId, u32>,
+}
+
 impl Pool {
+    /// Takes the same time whatever the number of benches.
+    pub fn census(&self) -> Arc<Census> {
+        self.census.lock().clone()
+    }
+
+    pub(super) fn take_census(
+        &self,
+        snapshots: &[Snapshot],
+        benches: &[Bench],
+        leases: &[Lease],
+        draining: &BTreeSet<String>,
+    ) {
+        let (pools, providers) =
+            (self.pools_of(snapshots, benches, leases), self.providers_of(snapshots, benches, draining));
+        let leased = providers.iter().map(|provider| provider.leased - provider.parked).sum();
+        self.store.count_benches(Moment::now(), leased, pools.iter().map(|pool| pool.warm).sum());
+        let mut counts = HashMap::new();
+        for bench in benches.iter().filter(|bench| bench.state != BenchState::Destroying) {
+            *counts.entry(bench.snapshot).or_default() += 1;
+        }
+        *self.census.lock() = Arc::new(Census { pools, providers, benches: counts });
+    }
+
     pub async fn pools(&self) -> Result<Vec<PoolStatus>> {
-        let (roles, (snapshots, benches), leases) =
-            (self.lab.roles(), self.store.machines().await?, self.store.live_leases().await?);
+        let ((snapshots, benches), leases) = (self.store.machines().await?, self.store.live_leases().await?);
+        Ok(self.pools_of(&snapshots, &benches, &leases))
+    }
+
+    fn pools_of(&self, snapshots: &[Snapshot], benches: &[Bench], leases: &[Lease]) -> Vec<PoolStatus> {
+        let roles = self.lab.roles();
         let waiting = || {
             leases
                 .iter()
@@ -92,9 +135,12 @@ impl Pool {
             pools.entry(name).or_insert_with(|| {
                 let wanted = roles.get(name);
                 let role = wanted.as_ref().and_then(|wanted| wanted.valid.clone()).map(|(role, _)| role);
+                let demanded = self.targets.lock().get(name).copied();
                 PoolStatus {
                     role: name.clone(),
                     description: role.as_ref().map(|role| role.description.clone()).unwrap_or_default(),
+                    image: role.as_ref().map(|role| role.image.name.clone()).unwrap_or_default(),
+                    target: role.as_ref().map_or(0, |role| role.pool.auto.and(demanded).unwrap_or(role.pool.warm)),
                     lab_version: roles.terms(name).version,
                     short: self.reasons.lock().pools.get(name).cloned(),
                     error: wanted.and_then(|wanted| wanted.problems).or_else(|| self.sites_for(role.as_ref()?).err()),
@@ -117,7 +163,7 @@ impl Pool {
             pool.error = pool.error.take().or(error);
         }
         let by_id: HashMap<_, _> = snapshots.iter().map(|snapshot| (snapshot.id, snapshot)).collect();
-        for bench in &benches {
+        for bench in benches {
             let snapshot = by_id[&bench.snapshot];
             let Some(pool) = pools.get_mut(&snapshot.role) else { continue };
             match bench.state {
@@ -131,10 +177,10 @@ impl Pool {
             }
         }
         waiting().for_each(|role| _ = pools.entry(role).and_modify(|pool| pool.waiting += 1));
-        Ok(pools
+        pools
             .into_values()
             .map(|pool| PoolStatus { short: pool.short.filter(|_| pool.error.is_none()), ..pool })
-            .collect())
+            .collect()
     }
 
     pub async fn benches(&self) -> Result<Vec<BenchStatus>> {
@@ -144,7 +190,7 @@ impl Pool {
             .iter()
             .flat_map(|lease| lease.slots.iter().filter_map(move |slot| Some((slot.bench?, (lease, slot)))))
             .collect();
-        let status = |bench: crate::store::Bench| {
+        let status = |bench: Bench| {
             let (snapshot, held) = (snapshots[&bench.snapshot], slots.get(&bench.id));
             BenchStatus {
                 id: bench.id,
@@ -165,15 +211,23 @@ impl Pool {
 
     pub async fn providers(&self) -> Result<Vec<ProviderStatus>> {
         let ((snapshots, benches), draining) = (self.store.machines().await?, self.store.draining().await?);
+        Ok(self.providers_of(&snapshots, &benches, &draining))
+    }
+
+    fn providers_of(
+        &self,
+        snapshots: &[Snapshot],
+        benches: &[Bench],
+        draining: &BTreeSet<String>,
+    ) -> Vec<ProviderStatus> {
         let snapshots: HashMap<_, _> = snapshots.iter().map(|snapshot| (snapshot.id, snapshot)).collect();
         let status = |site: &super::Site| {
             let health = site.health();
-            let there = || benches.iter().filter(|bench| snapshots[&bench.snapshot].provider == site.name);
-            let sizes = there().filter(|bench| bench.takes_room()).map(|bench| size_of(snapshots[&bench.snapshot]));
             ProviderStatus {
-                used: sizes.fold(Resources::default(), |sum, size| sum.plus(size, 1)),
-                benches: there().count() as u32,
-                leased: there().filter(|bench| bench.state == BenchState::Leased).count() as u32,
+                used: Resources::default(),
+                benches: 0,
+                leased: 0,
+                parked: 0,
                 draining: draining.contains(&site.name),
                 name: site.name.clone(),
                 kind: site.provider.kind().word().into(),
@@ -183,7 +237,16 @@ impl Pool {
                 error: health.err(),
             }
         };
-        Ok(self.sites.values().map(status).collect())
+        let mut providers: BTreeMap<_, _> = self.sites.iter().map(|(name, site)| (name, status(site))).collect();
+        for bench in benches {
+            let (snapshot, leased) = (snapshots[&bench.snapshot], bench.state == BenchState::Leased);
+            let Some(provider) = providers.get_mut(&snapshot.provider) else { continue };
+            provider.used = provider.used.plus(size_of(snapshot), bench.takes_room().into());
+            provider.benches += 1;
+            provider.leased += u32::from(leased);
+            provider.parked += u32::from(leased && bench.parked && !bench.takes_room());
+        }
+        providers.into_values().collect()
     }
 
     pub fn lab_status(&self) -> LabStatus {

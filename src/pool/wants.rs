@@ -36,12 +36,12 @@ impl Pool {
         let mut uses: HashMap<_, _> = role_of.values().map(|&role| (role, Use::default())).collect();
         for bench in benches {
             uses.entry(role_of[&bench.snapshot]).and_modify(|used| match bench.state {
-                BenchState::Leased => used.leased += 1,
+                BenchState::Leased => used.leased += u32::from(!bench.parked),
                 BenchState::Warm | BenchState::Unchecked => used.spare += 1,
                 _ => {}
             });
         }
-        for slot in leases.iter().flat_map(|lease| &lease.slots).filter(|slot| slot.bench.is_none()) {
+        for slot in leases.iter().flat_map(Lease::open_slots) {
             uses.entry(&slot.role).or_default().waited_for = true;
         }
         for role in uses.keys() {
@@ -75,6 +75,11 @@ impl Pool {
             wants.insert(name.to_owned(), Want { build, problems: wanted.problems });
         }
         demand.retain(|role| wants.contains_key(role));
+        let target = |(name, want): (&String, &Want)| {
+            let pool = want.build.as_ref()?.pool;
+            pool.auto.map(|_| (name.clone(), pool.warm))
+        };
+        *self.targets.lock() = wants.iter().filter_map(target).collect();
         // One that has just been read is about to be named by a lease, and reading may wait for a git host.
         let commits: BTreeSet<_> = uses.keys().filter_map(|role| Variant::of(role).commit).collect();
         roles

@@ -61,24 +61,16 @@ impl<'a> Shell<'a> {
     }
 
     pub async fn run(&self, script: &str, arguments: &[&str]) -> Result<Ran> {
-        let (mut tail, mut stdout, mut line_open) = (Tail::default(), Vec::new(), false);
+        let (mut tail, mut stdout) = (Tail::default(), Vec::new());
         let collect = |frame: &benchyard_agent::frame::Frame| {
             tail.push(&frame.payload);
             if frame.kind == Kind::Stdout && stdout.len() < MAX_CAPTURED {
                 stdout.extend_from_slice(&frame.payload);
             }
-            let mut indented = Vec::new();
-            for line in frame.payload.split_inclusive(|&byte| byte == b'\n') {
-                indented.extend_from_slice(if line_open { b"" } else { b"  | " });
-                indented.extend_from_slice(line);
-                line_open = !line.ends_with(b"\n");
-            }
-            self.log.output(&indented);
+            self.log.output(&frame.payload);
         };
         let exit = self.guest.execute(self.spec_for(script, arguments), collect).await;
-        if line_open {
-            self.log.output(b"\n");
-        }
+        self.log.end_output();
         Ok(Ran { exit: exit?, timeout: self.spec.timeout, tail, stdout })
     }
 

@@ -14,8 +14,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 
 use crate::guest::Guest;
-use crate::lab::{Action, Facts, Role, Scope, Step};
-use crate::progress::Progress;
+use crate::lab::{Action, Facts, LabLine, Role, Scope, Step};
+use crate::progress::{Progress, StepOutcome};
 use crate::provider::MachineKind;
 use crate::settings::Settings;
 use crate::units::Span;
@@ -116,6 +116,7 @@ impl<'a> Applier<'a> {
     pub async fn build(&self, done: usize) -> Result<Option<usize>> {
         let started = Instant::now();
         let (count, reboots) = self.apply(|step| !step.each_bench, done).await?;
+        self.progress.end_step(StepOutcome::Changed);
         let plural = if count == 1 { "" } else { "s" };
         self.progress.log(format_args!("applied {count} step{plural} in {:.3}s", started.elapsed().as_secs_f64()));
         if reboots {
@@ -191,11 +192,13 @@ impl<'a> Applier<'a> {
         let Some(ready) = &self.role.ready else { return Ok(()) };
         let command = self.scope.render(ready)?;
         self.progress.doing(format_args!("waiting until `{command}` passes"));
+        self.progress.begin_step(format_args!("ready {command}"), Some(LabLine::from(&ready.place).to_string()));
         let (started, mut pause) = (Instant::now(), Duration::from_millis(20));
         loop {
             let left = patience.saturating_sub(started.elapsed());
             let ran = Shell::plain(self.guest, Some(left.max(Duration::from_secs(5)))).run(&command, &[]).await?;
             if ran.passed() {
+                self.progress.end_step(StepOutcome::Unchanged);
                 self.progress.log(format_args!("{:9} {:7.3}s  {command}", "ready", started.elapsed().as_secs_f64()));
                 return Ok(());
             }
@@ -245,14 +248,21 @@ impl<'a> Applier<'a> {
 
     async fn reported(&self, step: &Step, title: &str, work: impl Future<Output = Result<Outcome>>) -> Result<Outcome> {
         self.progress.doing(format_args!("{title} ({})", step.place));
+        self.progress.begin_step(title, Some(LabLine::from(&step.place).to_string()));
         let started = Instant::now();
         let outcome = work.await;
-        let word = match outcome {
-            Ok(Outcome::Changed) => "changed",
-            Ok(Outcome::Unchanged) => "unchanged",
-            Ok(Outcome::Skipped) => "skipped",
-            Err(_) => "failed",
+        let ending = match &outcome {
+            Ok(Outcome::Changed) => StepOutcome::Changed,
+            Ok(Outcome::Unchanged) => StepOutcome::Unchanged,
+            Ok(Outcome::Skipped) => StepOutcome::Skipped,
+            Err(error) => {
+                // Further lines repeat its output.
+                self.progress.fail(format!("{error:#}").lines().next().unwrap_or_default());
+                StepOutcome::Failed
+            }
         };
+        self.progress.end_step(ending);
+        let word = ending.word();
         self.progress.log(format_args!("{word:9} {:7.3}s  {title} ({})", started.elapsed().as_secs_f64(), step.place));
         outcome.with_context(|| format!("step `{title}` at {} failed", step.place))
     }

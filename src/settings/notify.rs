@@ -163,6 +163,10 @@ impl Settings {
         Some(format!("{}/api/v1/runs/{run}", self.public_url.as_ref()?.trim_end_matches('/')))
     }
 
+    pub fn bench_url(&self, bench: crate::ids::BenchId) -> Option<String> {
+        Some(format!("{}/benches/{bench}", self.public_url.as_ref()?.trim_end_matches('/')))
+    }
+
     pub fn destination(&self, name: &str) -> Result<&Destination> {
         self.notify.get(name).with_context(|| {
             let mut mend = did_you_mean(name, self.notify.keys().map(String::as_str));

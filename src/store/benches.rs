@@ -4,6 +4,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use sqlx::{query, query_as};
 
+use super::columns::Flag;
 use super::{Phase, Store, Transaction};
 use crate::ids::{BenchId, SnapshotId};
 use crate::moment::Moment;
@@ -27,6 +28,9 @@ pub struct Bench {
     pub snapshot: SnapshotId,
     pub state: BenchState,
     pub phase: Phase,
+    /// Gave up its place in the role's `max` for its lease's grace period, and has not got it back.
+    #[sqlx(try_from = "Flag")]
+    pub parked: bool,
     pub created_at: Moment,
 }
 

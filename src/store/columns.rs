@@ -1,5 +1,7 @@
 //! How our types are stored, within the few that every database driver carries.
 
+use std::time::Duration;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::encode::IsNull;
@@ -9,6 +11,7 @@ use sqlx::{Any, Database, Decode, Encode, Type};
 use super::{BenchState, Holder, LeaseState, Phase, Priority, RunState, SnapshotState};
 use crate::ids::{BenchId, InstallationId, LeaseId, RunId, SnapshotId};
 use crate::moment::Moment;
+use crate::units::Span;
 
 macro_rules! column {
     ($stored:ty, $encode:expr, $decode:expr; $($name:ty),+) => {$(
@@ -51,6 +54,8 @@ column!(String, to_word, from_word; super::Blob);
 column!(String, to_word, from_word; SnapshotState, BenchState, LeaseState, RunState, Phase, Priority, Holder);
 column!(i64, |moment| Ok(moment.micros()), |micros| Ok(Moment::from_micros(micros)); Moment);
 column!(String, to_word, from_word; crate::ids::MessageId, super::MessageKind, super::MessageState);
+column!(i64, |span| Ok(span.0.as_micros().try_into()?), |micros| Ok(Span(Duration::from_micros(micros.try_into()?))); Span);
+column!(String, |lines| Ok(lines.0.join("\n")), |text| Ok(Lines(text.lines().map(Into::into).collect())); Lines);
 column!(i64, |flag| Ok(flag.0.into()), |number| Ok(Flag(number != 0)); Flag);
 
 /// The generic driver can't read SQLite's booleans.
@@ -59,5 +64,15 @@ pub struct Flag(pub bool);
 impl From<Flag> for bool {
     fn from(flag: Flag) -> bool {
         flag.0
+    }
+}
+
+/// A set of names, a line each.
+pub struct Lines(pub Vec<String>);
+
+impl From<Lines> for Vec<String> {
+    fn from(Lines(mut lines): Lines) -> Vec<String> {
+        lines.sort();
+        lines
     }
 }

@@ -29,13 +29,13 @@ struct Order<'a> {
     require_current: bool,
 }
 
-/// Serves a new lease without the planner, where that takes nobody's turn.
-pub(super) async fn at_once(tx: &mut Transaction, new: &NewLease, terms: TermsOf<'_>) -> Result<()> {
-    let [(_, role)] = &new.slots[..] else { return Ok(()) };
+/// Serves a new lease without the planner, where that takes nobody's turn. False if it has to wait.
+pub(super) async fn at_once(tx: &mut Transaction, new: &NewLease, terms: TermsOf<'_>) -> Result<bool> {
+    let [(_, role)] = &new.slots[..] else { return Ok(false) };
     let rival = "SELECT 1 FROM leases l CROSS JOIN slots t WHERE l.state IN ('waiting', 'active') AND l.open = 1
-        AND l.id <> $2 AND t.lease = l.id AND t.bench IS NULL AND t.role = $1 LIMIT 1";
+        AND l.grace_until IS NULL AND l.id <> $2 AND t.lease = l.id AND t.bench IS NULL AND t.role = $1 LIMIT 1";
     if query(rival).bind(role).bind(new.id).fetch_optional(&mut **tx).await?.is_some() {
-        return Ok(());
+        return Ok(false);
     }
     let quotas = Quotas::read(&mut **tx).await?;
     for holder in Holder::both(&new.owner, &new.token) {
@@ -44,7 +44,7 @@ pub(super) async fn at_once(tx: &mut Transaction, new: &NewLease, terms: TermsOf
         let asked = "SELECT COUNT(*) FROM leases l CROSS JOIN slots t WHERE l.state IN ('waiting', 'active')
             AND t.lease = l.id AND $1 IN ('user:' || l.owner, 'token:' || l.token)";
         if query_scalar::<_, i64>(asked).bind(holder).fetch_one(&mut **tx).await? > quota.into() {
-            return Ok(());
+            return Ok(false);
         }
     }
     let order = Order {
@@ -55,11 +55,11 @@ pub(super) async fn at_once(tx: &mut Transaction, new: &NewLease, terms: TermsOf
         provider: None,
         require_current: new.require_current,
     };
-    hand_over(tx, order, terms).await.map(drop)
+    Ok(hand_over(tx, order, terms).await?.is_some())
 }
 
-/// Claims a warm bench for every slot, or for none.
-async fn hand_over(tx: &mut Transaction, order: Order<'_>, terms: TermsOf<'_>) -> Result<bool> {
+/// Claims a warm bench for every slot, or for none. Returns since when they have all been warm.
+async fn hand_over(tx: &mut Transaction, order: Order<'_>, terms: TermsOf<'_>) -> Result<Option<Moment>> {
     let mut attempt = tx.begin().await?;
     let activate = query(
         "UPDATE leases SET state = 'active', open = 0, deadline = CASE state WHEN 'waiting' THEN $3 + ttl ELSE deadline END
@@ -67,12 +67,12 @@ async fn hand_over(tx: &mut Transaction, order: Order<'_>, terms: TermsOf<'_>) -
     );
     let activated = activate.bind(order.lease).bind(order.from).bind(Moment::now()).execute(&mut *attempt).await?;
     if activated.rows_affected() == 0 {
-        return Ok(false);
+        return Ok(None);
     }
+    let mut all_warm_at = Moment::default();
     for &(position, role) in &order.slots {
-        if !fill(&mut attempt, &order, position, role, terms(role)).await? {
-            return Ok(false);
-        }
+        let Some(warm_at) = fill(&mut attempt, &order, position, role, terms(role)).await? else { return Ok(None) };
+        all_warm_at = all_warm_at.max(warm_at);
     }
     if order.joined {
         let join = query(
@@ -82,7 +82,7 @@ async fn hand_over(tx: &mut Transaction, order: Order<'_>, terms: TermsOf<'_>) -
         join.bind(order.lease).bind(phase).execute(&mut *attempt).await?;
     }
     attempt.commit().await?;
-    Ok(true)
+    Ok(Some(all_warm_at))
 }
 
 async fn fill(
@@ -91,22 +91,23 @@ async fn fill(
     position: i64,
     role: &str,
     terms: Terms,
-) -> Result<bool> {
+) -> Result<Option<Moment>> {
     let version = terms.version.unwrap_or_default();
     // A rollout's first bench comes on top of `max`, but must not be leased on top of it.
     if let Some(max) = terms.max {
-        let count = "SELECT COUNT(*) FROM benches b CROSS JOIN snapshots s WHERE b.state = 'leased' AND s.id = b.snapshot AND s.role = $1";
+        let count = "SELECT COUNT(*) FROM benches b CROSS JOIN snapshots s
+            WHERE b.state = 'leased' AND b.parked = 0 AND s.id = b.snapshot AND s.role = $1";
         if query_scalar::<_, i64>(count).bind(role).fetch_one(&mut *tx).await? >= max.into() {
-            return Ok(false);
+            return Ok(None);
         }
     }
-    let claimed: Vec<(BenchId, SnapshotId)> = query_as(
+    let claimed: Vec<(BenchId, SnapshotId, Moment)> = query_as(
         "UPDATE benches SET state = 'leased' WHERE state = 'warm' AND id = (
              SELECT b.id FROM snapshots s JOIN benches b ON b.snapshot = s.id
              WHERE s.state = 'serving' AND s.role = $1 AND b.state = 'warm' AND (s.version = $2 OR $3 = 0)
              AND s.provider IN (SELECT name FROM providers WHERE draining = 0 AND (name = $4 OR $4 = ''))
              ORDER BY s.version = $2 DESC, b.created_at LIMIT 1)
-         RETURNING id, snapshot",
+         RETURNING id, snapshot, warm_at",
     )
     .bind(role)
     .bind(&version)
@@ -114,7 +115,7 @@ async fn fill(
     .bind(order.provider.unwrap_or_default())
     .fetch_all(&mut *tx)
     .await?;
-    let [(bench, snapshot)] = claimed[..] else { return Ok(false) };
+    let [(bench, snapshot, warm_at)] = claimed[..] else { return Ok(None) };
     let filled = query(
         "UPDATE slots SET bench = $3, snapshot = $4, behind = (SELECT COUNT(*) FROM snapshots WHERE id = $4 AND version <> $5)
          WHERE lease = $1 AND position = $2 AND bench IS NULL",
@@ -126,7 +127,7 @@ async fn fill(
     .bind(&version)
     .execute(&mut *tx)
     .await?;
-    Ok(filled.rows_affected() == 1)
+    Ok((filled.rows_affected() == 1).then_some(warm_at))
 }
 
 impl Store {
@@ -142,8 +143,12 @@ impl Store {
             require_current: lease.require_current,
         };
         let mut tx = self.begin().await?;
-        let granted = hand_over(&mut tx, order, terms).await?;
+        let warm_at = hand_over(&mut tx, order, terms).await?;
         tx.commit().await?;
-        Ok(granted)
+        if let Some(warm_at) = warm_at.filter(|_| lease.state == LeaseState::Waiting) {
+            let now = Moment::now();
+            self.tally.granted(now, now.since(lease.created_at), warm_at <= lease.created_at);
+        }
+        Ok(warm_at.is_some())
     }
 }

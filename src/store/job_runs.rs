@@ -42,7 +42,7 @@ impl Store {
         {
             return Ok(false);
         }
-        leases::open(&mut tx, lease, terms).await?;
+        leases::open(self, &mut tx, lease, terms).await?;
         query("UPDATE runs SET lease = $2 WHERE id = $1").bind(run.id).bind(lease.id).execute(&mut *tx).await?;
         tx.commit().await?;
         Ok(true)

@@ -3,19 +3,24 @@
 
 mod benches;
 mod columns;
+mod grace;
 mod hand_over;
 mod installation;
 mod job_runs;
+mod known;
 mod leases;
 mod observed;
 mod outbox;
 mod phases;
 mod retention;
+mod role_versions;
 mod runs;
+mod shares;
 mod snapshots;
 mod standings;
 mod test_results;
 mod tokens;
+mod usage;
 
 use std::path::Path;
 
@@ -29,11 +34,13 @@ pub use leases::{Lease, LeaseState, NameTaken, NewLease, Slot};
 pub use outbox::{Attempt, Message, MessageKind, MessageState, NewMessage};
 pub use phases::Phase;
 pub use retention::Blob;
+pub use role_versions::{StoredBuild, StoredVersion};
 pub use runs::{LeaseFate, Run, RunState};
 pub use snapshots::{Snapshot, SnapshotState};
 pub use standings::Series;
 pub use test_results::StoredTest;
 pub use tokens::{Holder, Priority, Quotas, Token};
+pub use usage::Counts;
 
 pub type Transaction = sqlx::Transaction<'static, Any>;
 
@@ -43,6 +50,7 @@ pub struct Store {
     /// One connection: SQLite has one writer, and a queue is faster than its busy-waiting.
     writer: AnyPool,
     enqueued: std::sync::Arc<tokio::sync::Notify>,
+    tally: std::sync::Arc<usage::Tally>,
 }
 
 impl Store {
@@ -65,7 +73,12 @@ impl Store {
         let open = async {
             let writer = connect(1).await?;
             sqlx::migrate!("migrations/sqlite").run(&writer).await?;
-            anyhow::Ok(Store { readers: connect(4).await?, writer, enqueued: Default::default() })
+            anyhow::Ok(Store {
+                readers: connect(4).await?,
+                writer,
+                enqueued: Default::default(),
+                tally: Default::default(),
+            })
         };
         open.await.with_context(|| format!("cannot open the database {}", file.display()))
     }

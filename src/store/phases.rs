@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use sqlx::query;
 
-use super::{Store, Transaction, leases};
+use super::{Store, Transaction, grace, leases};
 use crate::ids::{BenchId, LeaseId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
@@ -37,9 +37,10 @@ async fn set_note(tx: &mut Transaction, bench: BenchId, note: Option<&str>) -> R
 }
 
 impl Store {
-    /// False if the bench was no longer leased and in phase `from`.
+    /// False if the bench was no longer leased and in phase `from`, or its lease's grace period forbids it.
     pub async fn move_phase(&self, bench: BenchId, from: Phase, to: Phase, note: Option<&str>) -> Result<bool> {
         let mut tx = self.begin().await?;
+        let Some(to) = grace::steer(&mut tx, bench, from, to).await? else { return Ok(false) };
         let update = query("UPDATE benches SET phase = $3 WHERE id = $1 AND state = 'leased' AND phase = $2");
         if update.bind(bench).bind(from).bind(to).execute(&mut *tx).await?.rows_affected() == 0 {
             return Ok(false);
@@ -83,7 +84,7 @@ impl Store {
     pub async fn reset(&self, lease: LeaseId, bench: BenchId) -> Result<bool> {
         let mut tx = self.begin().await?;
         for step in [
-            "UPDATE leases SET open = 1 WHERE id = $1 AND state = 'active' AND open = 0 AND NOT EXISTS (
+            "UPDATE leases SET open = 1 WHERE id = $1 AND state = 'active' AND open = 0 AND grace_until IS NULL AND NOT EXISTS (
                  SELECT 1 FROM slots t JOIN benches b ON b.id = t.bench
                  WHERE t.lease = $1 AND b.id <> $2 AND b.state = 'leased' AND b.phase IN ('joining', 'rejoining'))",
             "UPDATE slots SET bench = NULL, note = NULL WHERE lease = $1 AND bench = $2",

@@ -104,7 +104,7 @@ impl Store {
     pub async fn open_run(&self, run: &Run, lease: Option<&NewLease>, terms: TermsOf<'_>) -> Result<()> {
         let mut tx = self.begin().await?;
         if let Some(lease) = lease {
-            leases::open(&mut tx, lease, terms).await?;
+            leases::open(self, &mut tx, lease, terms).await?;
         }
         self.insert_run(&mut tx, run).await?;
         Ok(tx.commit().await?)

@@ -9,7 +9,7 @@ use super::{Bench, BenchState, Store};
 use crate::ids::{BenchId, SnapshotId};
 use crate::moment::Moment;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum SnapshotState {
     Building,
@@ -125,8 +125,9 @@ impl Store {
     /// write, so there is no moment with neither version warm and none with both on offer.
     pub async fn bench_ready(&self, bench: BenchId, snapshot: &Snapshot) -> Result<()> {
         let mut tx = self.begin().await?;
-        let warmed = query("UPDATE benches SET state = 'warm' WHERE id = $1 AND state = 'starting'")
+        let warmed = query("UPDATE benches SET state = 'warm', warm_at = $2 WHERE id = $1 AND state = 'starting'")
             .bind(bench)
+            .bind(Moment::now())
             .execute(&mut *tx)
             .await?;
         if warmed.rows_affected() == 1 {

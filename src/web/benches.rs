@@ -114,7 +114,7 @@ impl FromRequestParts<App> for OnBench {
         let caller = Caller::from_request_parts(request, app).await?;
         let named = Path::<Named>::from_request_parts(request, app).await;
         let Path(Named { bench }) = named.map_err(|refusal| Error::new(refusal.status(), refusal.body_text()))?;
-        Ok(OnBench(app.pool.reach(app.pool.find_bench(&caller, &bench).await?).await?))
+        Ok(OnBench(app.pool.enter(&caller, &bench).await?))
     }
 }
 

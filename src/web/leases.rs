@@ -13,7 +13,7 @@ use utoipa_axum::routes;
 use super::{App, Caller, Reply};
 use crate::ids::{BenchId, LeaseId};
 use crate::moment::Moment;
-use crate::pool::{LeaseRequest, Pool, Waiting};
+use crate::pool::{BuildStep, LeaseRequest, Pool, Waiting};
 use crate::store::{Lease, LeaseState, Phase, Priority, Slot};
 use crate::units::Span;
 
@@ -24,9 +24,12 @@ pub(super) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(create_lease, list_leases))
         .routes(routes!(show_lease, release))
         .routes(routes!(extend))
+        .routes(routes!(share))
+        .routes(routes!(unshare))
+        .routes(routes!(waiting_steps))
 }
 
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LeaseWish {
     /// One bench of each, all or none.
@@ -53,6 +56,53 @@ pub struct LeaseWish {
     /// client that dies in the queue takes no bench for long.
     #[serde(default)]
     pub tentative: bool,
+    /// For a person: they are warned before it expires, and its benches are then stopped and can be
+    /// recovered for `leases.grace`.
+    #[serde(default)]
+    pub personal: bool,
+}
+
+impl LeaseWish {
+    /// With the defaults filled in.
+    pub(super) fn request(self, pool: &Pool) -> anyhow::Result<LeaseRequest> {
+        let LeaseWish {
+            roles,
+            name,
+            image,
+            reference,
+            with_secrets,
+            priority,
+            ttl,
+            wait,
+            require_current,
+            tentative,
+            personal,
+        } = self;
+        let mut ttl = pool.ttl_or_default(ttl)?;
+        if tentative {
+            ttl = ttl.min(pool.settings.runs.heartbeat.0);
+        }
+        let wait = wait.map_or(Duration::from_secs(600), |wait| wait.0);
+        Ok(LeaseRequest {
+            roles,
+            name,
+            image,
+            reference,
+            with_secrets,
+            priority,
+            ttl,
+            wait,
+            require_current,
+            personal,
+            tentative,
+        })
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ShareWish {
+    pub user: String,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -67,6 +117,9 @@ pub struct LeaseView {
     pub id: LeaseId,
     pub name: Option<String>,
     pub owner: String,
+    /// The other users who may use its benches.
+    pub shared_with: Vec<String>,
+    pub personal: bool,
     pub priority: Priority,
     pub state: LeaseState,
     /// False while it waits, and while a bench is joining, booting, stopping or being reset.
@@ -74,6 +127,8 @@ pub struct LeaseView {
     pub created_at: Moment,
     /// Null until it is granted.
     pub expires_at: Option<Moment>,
+    /// Set while a personal lease has expired, and extending it would recover its stopped benches.
+    pub grace_until: Option<Moment>,
     /// Empty until it is granted. One that is being reset is left out.
     pub benches: Vec<LeasedBench>,
     pub waiting: Option<Waiting>,
@@ -118,8 +173,23 @@ pub(super) fn view(pool: &Pool, lease: Lease) -> LeaseView {
     let benches = lease.slots.iter().filter_map(LeasedBench::of).collect();
     let (waiting, expires_at) = (pool.waiting(&lease), lease.slots[0].snapshot.map(|_| lease.deadline));
     let settled = is_settled(&lease);
-    let Lease { id, name, owner, priority, state, created_at, error, .. } = lease;
-    LeaseView { id, name, owner, priority, state, settled, created_at, expires_at, benches, waiting, error }
+    let Lease { id, name, owner, shared_with, personal, grace_until, priority, state, created_at, error, .. } = lease;
+    LeaseView {
+        id,
+        name,
+        owner,
+        shared_with,
+        personal,
+        grace_until,
+        priority,
+        state,
+        settled,
+        created_at,
+        expires_at,
+        benches,
+        waiting,
+        error,
+    }
 }
 
 /// Ask for benches
@@ -131,22 +201,14 @@ async fn create_lease(
     caller: Caller,
     Json(wish): Json<LeaseWish>,
 ) -> Reply<(StatusCode, Json<LeaseView>)> {
-    let LeaseWish { roles, name, image, reference, with_secrets, priority, ttl, wait, require_current, tentative } =
-        wish;
-    let mut ttl = app.pool.ttl_or_default(ttl)?;
-    if tentative {
-        ttl = ttl.min(app.pool.settings.runs.heartbeat.0);
-    }
-    let wait = wait.map_or(Duration::from_secs(600), |wait| wait.0);
-    let request = LeaseRequest { roles, name, image, reference, with_secrets, priority, ttl, wait, require_current };
-    let lease = app.pool.lease(&caller, request).await?;
+    let lease = app.pool.lease(&caller, wish.request(&app.pool)?).await?;
     Ok((StatusCode::CREATED, Json(view(&app.pool, lease))))
 }
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 struct Whose {
-    /// Only those of the token's user.
+    /// Only those that the token's user owns or shares.
     mine: Option<bool>,
 }
 
@@ -157,8 +219,10 @@ async fn list_leases(
     caller: Caller,
     Query(whose): Query<Whose>,
 ) -> Reply<Json<Vec<LeaseView>>> {
-    let mut leases = app.pool.store.live_leases().await?;
-    leases.retain(|lease| whose.mine != Some(true) || lease.owner == caller.user);
+    let leases = match whose.mine {
+        Some(true) => app.pool.store.leases_of(&caller.user).await?,
+        _ => app.pool.store.live_leases().await?,
+    };
     Ok(Json(leases.into_iter().map(|lease| view(&app.pool, lease)).collect()))
 }
 
@@ -189,11 +253,13 @@ async fn show_lease(
 /// Release a lease; doing so twice is no error
 #[utoipa::path(delete, path = "/leases/{lease}", params(("lease" = String, Path)), responses((status = OK, body = LeaseView)))]
 async fn release(State(app): State<App>, caller: Caller, Path(reference): Path<String>) -> Reply<Json<LeaseView>> {
-    let lease = app.pool.release(app.pool.own_lease(&caller, &reference).await?.id).await?;
+    let lease = app.pool.find_lease(&reference).await?;
+    caller.may_end(&lease)?;
+    let lease = app.pool.release(lease.id).await?;
     Ok(Json(view(&app.pool, lease)))
 }
 
-/// Make a lease last longer
+/// Make a lease last longer, or recover it from its grace period
 #[utoipa::path(post, path = "/leases/{lease}/extend", params(("lease" = String, Path)), responses((status = OK, body = LeaseView)))]
 async fn extend(
     State(app): State<App>,
@@ -204,4 +270,31 @@ async fn extend(
     let lease =
         app.pool.extend(app.pool.own_lease(&caller, &reference).await?.id, app.pool.ttl_or_default(wish.ttl)?).await?;
     Ok(Json(view(&app.pool, lease)))
+}
+
+/// Let a colleague use a lease's benches
+#[utoipa::path(post, path = "/leases/{lease}/shares", params(("lease" = String, Path)), responses((status = OK, body = LeaseView)))]
+async fn share(
+    State(app): State<App>,
+    caller: Caller,
+    Path(reference): Path<String>,
+    Json(wish): Json<ShareWish>,
+) -> Reply<Json<LeaseView>> {
+    Ok(Json(view(&app.pool, app.pool.share(&caller, &reference, &wish.user).await?)))
+}
+
+/// End a share, and close every connection to the lease's benches
+#[utoipa::path(delete, path = "/leases/{lease}/shares/{user}", params(("lease" = String, Path), ("user" = String, Path)), responses((status = OK, body = LeaseView)))]
+async fn unshare(
+    State(app): State<App>,
+    caller: Caller,
+    Path((reference, user)): Path<(String, String)>,
+) -> Reply<Json<LeaseView>> {
+    Ok(Json(view(&app.pool, app.pool.unshare(&caller, &reference, &user).await?)))
+}
+
+/// The steps so far of the build or the bench that a lease waits for
+#[utoipa::path(get, path = "/leases/{lease}/steps", params(("lease" = String, Path)), responses((status = OK, body = Vec<BuildStep>)))]
+async fn waiting_steps(State(app): State<App>, Path(reference): Path<String>) -> Reply<Json<Vec<BuildStep>>> {
+    Ok(Json(app.pool.waiting_steps(&app.pool.find_lease(&reference).await?)))
 }

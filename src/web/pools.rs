@@ -1,14 +1,17 @@
 //! Pools, providers and the lab.
 
+use std::time::Duration;
+
 use axum::Json;
-use axum::extract::{Path, State};
+use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use axum::response::Response;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::{Admin, App, Reply, TEXT, download_file};
-use crate::pool::{LabStatus, PoolStatus, ProviderStatus};
+use crate::pool::{LabStatus, PoolStatus, ProviderStatus, Usage};
+use crate::units::Span;
 
 pub(super) fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
@@ -16,6 +19,7 @@ pub(super) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(rebuild))
         .routes(routes!(build_log))
         .routes(routes!(providers))
+        .routes(routes!(usage))
         .routes(routes!(drain, undrain))
         .routes(routes!(lab))
         .routes(routes!(fetch_lab))
@@ -44,6 +48,19 @@ async fn build_log(State(app): State<App>, Path(role): Path<String>) -> Reply<Re
 #[utoipa::path(get, path = "/providers", responses((status = OK, body = Vec<ProviderStatus>)))]
 async fn providers(State(app): State<App>) -> Reply<Json<Vec<ProviderStatus>>> {
     Ok(Json(app.pool.providers().await?))
+}
+
+#[derive(serde::Deserialize, utoipa::IntoParams)]
+#[serde(deny_unknown_fields)]
+struct Period {
+    /// From 1h to 30d. Default: 24h.
+    window: Option<Span>,
+}
+
+/// Waiting times, warm hits and benches in use, in 48 equal buckets, oldest first
+#[utoipa::path(get, path = "/usage", params(Period), responses((status = OK, body = Vec<Usage>)))]
+async fn usage(State(app): State<App>, Query(period): Query<Period>) -> Reply<Json<Vec<Usage>>> {
+    Ok(Json(app.pool.usage(period.window.map_or(Duration::from_hours(24), |window| window.0)).await?))
 }
 
 /// Empty a provider: its idle benches go, no new ones come, and its leases run out

@@ -4,6 +4,7 @@
 mod badge;
 mod changes;
 mod chat;
+mod leases;
 mod mail;
 mod roles;
 mod text;
@@ -20,6 +21,7 @@ use crate::ids::MessageId;
 use crate::pool::Refusal;
 use crate::settings::DestinationKind;
 use crate::store::{Message, MessageKind, NewMessage};
+pub(super) use leases::watch_leases;
 pub(super) use roles::watch_roles;
 use text::{Text, line};
 
@@ -28,6 +30,7 @@ use text::{Text, line};
 enum Notice {
     Verdict(verdicts::Verdict),
     BrokenChange(roles::BrokenChange),
+    Expiry(leases::Expiry),
     Test,
 }
 
@@ -86,6 +89,7 @@ impl Runs {
                 (report.text(), "run.finished", json!(report))
             }
             Notice::BrokenChange(change) => (change.text(), "role.broken", json!(change)),
+            Notice::Expiry(expiry) => (expiry.text(&self.pool.settings), "lease.expiring", json!(expiry)),
             Notice::Test => {
                 let mut text = Text { title: "A test message".into(), ..Text::default() };
                 text.say(format!("An admin sent this to try the destination {destination}."));
@@ -97,7 +101,12 @@ impl Runs {
     pub(super) async fn deliver_notice(&self, message: &Message) -> Result<(), Undelivered> {
         let (settings, name) = (&self.pool.settings, &message.destination);
         let Letter { to, notice } = serde_json::from_str(&message.body)?;
-        let destination = (name != roles::COMMITTERS).then(|| settings.destination(name));
+        if let Notice::Expiry(expiry) = &notice
+            && expiry.is_outdated(&self.pool).await?
+        {
+            return Ok(self.pool.store.withdraw_message(message.id).await?);
+        }
+        let destination = (name != roles::COMMITTERS && name != leases::OWNERS).then(|| settings.destination(name));
         let destination = destination.transpose().map_err(Undelivered::ForGood)?;
         let (text, event, data) = self.spell_out(&notice, name).await?;
         let post = async |body| webhook::post(destination.context("it has no `url`")?, message.id, &body).await;

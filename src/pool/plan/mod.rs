@@ -185,7 +185,7 @@ impl<'a> Planner<'a> {
         for snapshot in world.snapshots.iter().filter(|snapshot| snapshot.state != SnapshotState::Retired) {
             planner.stock(&snapshot.role).snapshots.push(snapshot);
         }
-        for slot in world.leases.iter().flat_map(|lease| &lease.slots).filter(|slot| slot.bench.is_none()) {
+        for slot in world.leases.iter().flat_map(Lease::open_slots) {
             planner.stock(&slot.role).asked_for = true;
         }
         planner.retire_unwanted();
@@ -215,7 +215,8 @@ impl<'a> Planner<'a> {
         let wanted = fits
             && snapshot.state != SnapshotState::Failed
             && stock.snapshots.iter().any(|kept| kept.id == snapshot.id);
-        stock.count += u32::from(bench.state != BenchState::Building && snapshot.state != SnapshotState::Trial);
+        stock.count +=
+            u32::from(bench.state != BenchState::Building && snapshot.state != SnapshotState::Trial && !bench.parked);
         let mut leaving = bench.state == BenchState::Destroying && !self.world.stuck.contains(&bench.id);
         let cramped = self.world.cramped.contains(&bench.id);
         // Nobody is made to wait for it while the old version could serve.
@@ -226,6 +227,7 @@ impl<'a> Planner<'a> {
                 .iter()
                 .any(|old| old.state == SnapshotState::Serving && old.provider == snapshot.provider);
         match bench.state {
+            _ if bench.parked => {}
             BenchState::Leased => stock.leased += 1,
             BenchState::Destroying => stock.leaving += u32::from(leaving),
             _ if !wanted => {

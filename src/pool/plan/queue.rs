@@ -9,7 +9,7 @@ use super::supply::{Need, Supply};
 use super::{Action, Planner, Waiting, size_of};
 use crate::ids::BenchId;
 use crate::provider::Resources;
-use crate::store::{BenchState, Holder, Lease, LeaseState, Phase, Slot};
+use crate::store::{BenchState, Holder, Lease, LeaseState, Phase, Slot, Snapshot, SnapshotState};
 
 /// How long a provider's free room is kept for a reset or a power-on, whose wait has no end.
 const LONGEST_HOLD: Duration = Duration::from_secs(1800);
@@ -23,10 +23,6 @@ enum Promise<'a> {
 
 /// Benches held, or asked for earlier in the queue.
 type Usage = HashMap<Holder, u32>;
-
-fn open_slots(lease: &Lease) -> impl Iterator<Item = &Slot> {
-    lease.slots.iter().filter(|slot| slot.bench.is_none())
-}
 
 fn charge(usage: &mut Usage, lease: &Lease, holders: impl IntoIterator<Item = Holder>) {
     holders.into_iter().for_each(|holder| *usage.entry(holder).or_default() += lease.slots.len() as u32);
@@ -73,14 +69,14 @@ impl<'a> Planner<'a> {
     }
 
     fn delay(&mut self, lease: &'a Lease, reason: String, bench: Option<BenchId>) {
-        let position = 1 + open_slots(lease).map(|slot| self.stock(&slot.role).queue).max().unwrap_or_default();
-        open_slots(lease).for_each(|slot| self.stock(&slot.role).queue = position);
+        let position = 1 + lease.open_slots().map(|slot| self.stock(&slot.role).queue).max().unwrap_or_default();
+        lease.open_slots().for_each(|slot| self.stock(&slot.role).queue = position);
         self.plan.reasons.leases.insert(lease.id, (Waiting { position, reason }, bench));
     }
 
     /// An active lease's resets and power-ons. They have had their turn, and wait as long as it lasts.
     fn resume(&mut self, lease: &'a Lease) {
-        if lease.slots.iter().all(|slot| slot.bench.is_some() && slot.phase != Some(Phase::Waiting)) {
+        if lease.open_slots().next().is_none() && lease.slots.iter().all(|slot| slot.phase != Some(Phase::Waiting)) {
             return;
         }
         let since = self.world.fronts.get(&lease.id).copied().unwrap_or(self.world.now);
@@ -89,18 +85,46 @@ impl<'a> Planner<'a> {
         for slot in lease.slots.iter().filter(|slot| slot.phase == Some(Phase::Waiting)) {
             let snapshot = self.world.snapshots.iter().find(|snapshot| Some(snapshot.id) == slot.snapshot);
             let Some((bench, snapshot)) = slot.bench.zip(snapshot) else { continue };
+            if slot.parked
+                && let Err(why) = self.readmit(snapshot)
+            {
+                self.delay(lease, why, None);
+                continue;
+            }
             match self.make_room(&snapshot.provider, size_of(snapshot), claim) {
                 Room::Now => self.plan.actions.push(Action::PowerOn(bench)),
                 Room::Soon => self.delay(lease, format!("idle benches are making room for {}", slot.name), None),
                 Room::None => self.delay(lease, self.shortage(&snapshot.provider, size_of(snapshot)), None),
             }
         }
-        if open_slots(lease).next().is_some() {
+        if lease.open_slots().next().is_some() {
             match self.promise(lease, claim).unwrap_or_else(|why| Promise::Delayed(why, None)) {
                 Promise::Whole(site) => self.plan.actions.push(Action::Grant(lease.id, site.into())),
                 Promise::Delayed(reason, bench) => self.delay(lease, reason, bench),
             }
         }
+    }
+
+    /// Gets a parked bench its place in the role's `max` again, before anybody in the queue.
+    fn readmit(&mut self, snapshot: &'a Snapshot) -> Result<(), String> {
+        let role = snapshot.role.as_str();
+        if self.is_draining(&snapshot.provider) {
+            return Err(format!("provider {} is draining", snapshot.provider));
+        }
+        let Some(build) = self.world.roles.get(role).and_then(|want| want.build.as_ref()) else { return Ok(()) };
+        let stock = self.stock(role);
+        stock.promised += 1;
+        if build.pool.max.is_none_or(|max| stock.count < max) {
+            stock.count += 1;
+            return Ok(());
+        }
+        let idle = stock.spare.iter().rfind(|(_, snapshot)| snapshot.state != SnapshotState::Trial);
+        if let Some((bench, snapshot)) = idle.copied().filter(|_| stock.leaving == 0) {
+            self.discard(bench, snapshot);
+        }
+        let stock = self.stock(role);
+        stock.leaving = stock.leaving.checked_sub(1).ok_or_else(|| stock.at_max(role, build))?;
+        Err(format!("another bench of role {role} is making room"))
     }
 
     fn needs(&self, lease: &'a Lease, claim: Claim) -> Result<Vec<Need<'a>>, String> {
@@ -110,7 +134,7 @@ impl<'a> Planner<'a> {
             let build = want.build.as_ref().filter(|_| !current || want.problems.is_none());
             Ok(Need { role, build: build.ok_or_else(|| want.problems.clone().unwrap_or_default())?, claim, current })
         };
-        open_slots(lease).map(need).collect()
+        lease.open_slots().map(need).collect()
     }
 
     fn quotas(&self, lease: &Lease) -> impl Iterator<Item = (Holder, u32)> {

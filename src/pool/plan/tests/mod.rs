@@ -63,6 +63,7 @@ impl Yard {
             role: role.into(),
             bench: None,
             phase: None,
+            parked: false,
             note: None,
             provider: None,
             snapshot: None,
@@ -79,6 +80,12 @@ impl Yard {
             state: LeaseState::Waiting,
             require_current: false,
             deadline: self.now + Duration::from_secs(3600),
+            ttl: crate::units::Span(Duration::from_secs(3600)),
+            personal: false,
+            tentative: false,
+            grace_until: None,
+            told_of: Moment::default(),
+            shared_with: Vec::new(),
             error: None,
             created_at: self.now,
             slots: roles.split(' ').map(slot).collect(),
@@ -142,6 +149,7 @@ impl Yard {
             snapshot,
             state,
             phase: Phase::Running,
+            parked: false,
             created_at: self.now,
         });
     }
@@ -213,7 +221,10 @@ impl Yard {
                     .push((lease.name.clone().unwrap(), lease.slots.iter().filter_map(|slot| slot.bench).collect()));
                 self.leases[at] = Lease { state: LeaseState::Active, ..lease };
             }
-            Action::PowerOn(bench) => self.shift(bench, Phase::Running),
+            Action::PowerOn(bench) => {
+                self.shift(bench, Phase::Running);
+                self.park(bench, false);
+            }
             Action::GiveUp(id) => self.apply(Action::Refuse(id, "gave up".into())),
             Action::Refuse(id, why) => {
                 self.leases.retain(|lease| lease.id != id);
@@ -226,6 +237,12 @@ impl Yard {
         self.benches.iter_mut().find(|bench| bench.id == id).unwrap().phase = phase;
         let mut slots = self.leases.iter_mut().flat_map(|lease| &mut lease.slots);
         slots.find(|slot| slot.bench == Some(id)).unwrap().phase = Some(phase);
+    }
+
+    fn park(&mut self, id: BenchId, parked: bool) {
+        self.benches.iter_mut().find(|bench| bench.id == id).unwrap().parked = parked;
+        let mut slots = self.leases.iter_mut().flat_map(|lease| &mut lease.slots);
+        slots.find(|slot| slot.bench == Some(id)).unwrap().parked = parked;
     }
 
     /// Ends, well, the work on one of the benches that have some. False if there is none.

@@ -79,3 +79,36 @@ fn requests_beyond_a_tokens_quota_leave_its_user_the_rest() {
     yard.settle();
     assert_eq!(yard.count("r", BenchState::Leased), 3);
 }
+
+#[test]
+fn a_parked_bench_leaves_its_place_in_max_and_gets_the_next_one() {
+    let mut yard = Yard::new(8);
+    yard.role("r", "1", 1, 1, Some(1));
+    yard.ask_as("person", "r");
+    yard.settle();
+    let bench = yard.granted.remove(0).1[0];
+    let expire = |yard: &mut Yard| {
+        yard.shift(bench, Phase::Stopped);
+        yard.park(bench, true);
+        yard.settle();
+    };
+    let phase = |yard: &Yard| yard.leases[0].slots[0].phase.unwrap();
+
+    // An idle bench gives way to it.
+    expire(&mut yard);
+    assert_eq!(yard.count("r", BenchState::Warm), 1);
+    yard.shift(bench, Phase::Waiting);
+    yard.settle();
+    assert_eq!((phase(&yard), yard.benches.len()), (Phase::Running, 1));
+
+    // A leased one doesn't, but the queue does.
+    expire(&mut yard);
+    (0..3).for_each(|_| _ = yard.ask_as("ci", "r"));
+    yard.settle();
+    yard.shift(bench, Phase::Waiting);
+    yard.settle();
+    assert!(yard.plan().reasons.leases[&yard.leases[0].id].0.reason.contains("at its `max` of 1"));
+    yard.release(0);
+    yard.settle();
+    assert_eq!((phase(&yard), yard.benches.len(), yard.waiting()), (Phase::Running, 1, 2));
+}
