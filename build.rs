@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use std::process::Command;
 
 fn main() {
-    for path in ["agent", "Cargo.toml", "Cargo.lock", "migrations", "images", "jobs", "recipes", "roles"] {
+    for path in
+        ["agent", "Cargo.toml", "Cargo.lock", "migrations", "images", "jobs", "recipes", "roles", "static", "templates"]
+    {
         println!("cargo::rerun-if-changed={path}");
     }
     let var = |name| env::var(name).expect("cargo sets this variable");

@@ -6,6 +6,7 @@ pub mod ids;
 pub mod job;
 pub mod lab;
 pub mod moment;
+pub mod people;
 pub mod pool;
 pub mod progress;
 pub mod provider;

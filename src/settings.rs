@@ -6,6 +6,7 @@ mod notify;
 mod provider;
 mod repositories;
 mod retention;
+mod web;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -22,6 +23,7 @@ pub use notify::{Destination, DestinationKind, Smtp, SmtpTls};
 pub use provider::{Accelerator, CloneFrom, Provider, ProviderKind, PullPolicy};
 pub use repositories::RepositoryAccess;
 pub use retention::{Limits, Retention, Unused};
+pub use web::{Oidc, Tls};
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
@@ -29,6 +31,7 @@ pub struct Settings {
     pub listen: SocketAddr,
     /// The server's address for others, in links.
     pub public_url: Option<String>,
+    pub web: web::Web,
     pub smtp: Option<Smtp>,
     pub notify: BTreeMap<String, Destination>,
     /// The jobs whose badges need no token; `*` for all.
@@ -53,6 +56,7 @@ impl Default for Settings {
         Settings {
             listen: ([127, 0, 0, 1], 7070).into(),
             public_url: None,
+            web: Default::default(),
             smtp: None,
             notify: BTreeMap::new(),
             public_badges: Vec::new(),
@@ -254,6 +258,7 @@ impl Settings {
     fn anchor(&mut self, folder: &Path) {
         let anchored = |path: &Path| folder.join(path).components().collect::<PathBuf>();
         self.anchor_notify(folder);
+        self.web.anchor(folder);
         self.data = anchored(&self.data);
         self.git.anchor(folder);
         self.forges.anchor(folder);
@@ -275,6 +280,7 @@ impl Settings {
         self.git.validate()?;
         self.forges.validate()?;
         self.validate_notify()?;
+        self.validate_web()?;
         ensure!(!self.providers.is_empty(), "`providers` is empty; leave it out to use the local Podman");
         self.providers.iter().try_for_each(|(name, provider)| provider.validate(name))?;
         for (key, span) in [

@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::frame::{CHUNK, Kind};
 use crate::mask::Mask;
-use crate::protocol::{Exit, Io, Spec, Status, Window};
+use crate::protocol::{APPEND, Exit, Io, Spec, Status, Window};
 use crate::spool::Spool;
 use crate::{Tried, accounts, watched};
 
@@ -210,6 +210,7 @@ impl Process {
     pub async fn write_input(&self, offset: u64, bytes: &[u8], end: bool) -> io::Result<()> {
         let (pipe, taken) = &mut *self.input.lock().await;
         let Some(open) = pipe else { return Ok(()) };
+        let offset = if offset == APPEND { *taken } else { offset };
         let repeated =
             taken.checked_sub(offset).ok_or_else(|| io::Error::other(format!("input continues at offset {taken}")))?;
         let mut rest = bytes.get(repeated as usize..).unwrap_or_default();

@@ -20,6 +20,8 @@ pub const IN_CONTAINER: &str = "/.benchyard/agent";
 
 /// How much unacknowledged output a process may have before it is made to wait.
 pub const SPOOL_BYTES: usize = 16 << 20;
+/// As the offset of input: after all that was sent before.
+pub const APPEND: u64 = u64::MAX;
 
 pub const MAX_STREAMS: usize = 512;
 

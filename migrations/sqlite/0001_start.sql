@@ -6,20 +6,54 @@ CREATE TABLE installation (
     id  TEXT NOT NULL
 );
 
+CREATE TABLE accounts (
+    name       TEXT PRIMARY KEY,
+    email      TEXT,
+    access     TEXT NOT NULL,
+    -- An argon2 hash.
+    password   TEXT,
+    -- Who it is at the OpenID Connect provider: the issuer, a space, and `sub`.
+    subject    TEXT UNIQUE,
+    disabled   BIGINT NOT NULL DEFAULT 0,
+    created_at BIGINT NOT NULL
+);
+
+-- The secrets that browsers hold: sessions and one-time links.
+CREATE TABLE passes (
+    hash       TEXT PRIMARY KEY,
+    purpose    TEXT NOT NULL,
+    account    TEXT NOT NULL REFERENCES accounts (name),
+    expires_at BIGINT NOT NULL
+);
+CREATE INDEX passes_by_account ON passes (account);
+CREATE INDEX passes_by_expiry ON passes (expires_at);
+
 CREATE TABLE tokens (
     hash       TEXT PRIMARY KEY,
     name       TEXT NOT NULL UNIQUE,
+    kind       TEXT NOT NULL,
     owner      TEXT NOT NULL,
-    admin      BIGINT NOT NULL,
+    access     TEXT NOT NULL,
+    scope      TEXT NOT NULL,
     priority   TEXT NOT NULL,
+    expires_at BIGINT,
     created_at BIGINT NOT NULL
 );
 CREATE INDEX tokens_by_owner ON tokens (owner);
 
-CREATE TABLE accounts (
-    name  TEXT PRIMARY KEY,
-    email TEXT
+CREATE TABLE audit (
+    position BIGINT PRIMARY KEY,
+    at       BIGINT NOT NULL,
+    actor    TEXT NOT NULL,
+    token    TEXT NOT NULL,
+    address  TEXT NOT NULL,
+    action   TEXT NOT NULL,
+    subject  TEXT NOT NULL,
+    -- HTTP's.
+    status   BIGINT NOT NULL
 );
+CREATE INDEX audit_by_actor ON audit (actor, position);
+CREATE INDEX audit_by_age ON audit (at);
 
 -- The holder is `user:NAME`, `token:NAME` or `user:*`.
 CREATE TABLE quotas (
@@ -195,7 +229,9 @@ CREATE TABLE runs (
     started_at  BIGINT,
     finished_at BIGINT
 );
-CREATE INDEX runs_by_state ON runs (state, job);
+CREATE INDEX runs_by_state ON runs (state, job, created_at);
+CREATE INDEX runs_by_state_and_age ON runs (state, created_at);
+CREATE INDEX runs_by_cell ON runs (job, cell, created_at);
 CREATE INDEX runs_by_age ON runs (created_at);
 CREATE INDEX runs_by_job ON runs (job, created_at);
 CREATE INDEX runs_by_batch ON runs (batch);

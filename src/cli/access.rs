@@ -1,4 +1,4 @@
-//! `token` and `quota`.
+//! `user`, `token`, `quota` and `audit`.
 
 use anyhow::Result;
 use reqwest::Method;
@@ -6,8 +6,69 @@ use reqwest::Method;
 use super::client::Client;
 use super::look::{or_dash, word};
 use super::screen::{print, print_json, print_table, say};
-use crate::store::{Holder, Token};
-use crate::web::access::{NewToken, QuotaView, QuotaWish, TokenWish};
+use crate::people::{AccountChange, AccountWish, NewToken, TokenWish};
+use crate::store::{Account, AuditEntry, Holder, Token};
+use crate::web::access::{QuotaView, QuotaWish};
+use crate::web::accounts::{AuditFilter, LinkWish, SignInLink};
+
+#[derive(clap::Subcommand)]
+pub enum Users {
+    /// Make an account, and print the link with which its owner signs in once
+    Add(AccountWish),
+    /// List the accounts
+    List,
+    /// Change an account's access or address, or disable it
+    Set {
+        name: String,
+        #[command(flatten)]
+        change: AccountChange,
+    },
+    /// Print a link that signs in once
+    Link {
+        name: String,
+        /// Also remove the password and end the sessions
+        #[arg(long)]
+        reset: bool,
+    },
+}
+
+impl Users {
+    pub async fn execute(self, client: &Client, json: bool) -> Result<()> {
+        let show = |link: SignInLink| if json { print_json(&link) } else { print(link.link) };
+        let accounts: Vec<Account> = match self {
+            Users::Add(wish) => return show(client.post(&["accounts"], &wish).await?),
+            Users::Link { name, reset } => {
+                return show(client.post(&["accounts", &name, "links"], &LinkWish { reset }).await?);
+            }
+            Users::List => client.get(&["accounts"]).await?,
+            Users::Set { name, change } => {
+                vec![client.once(client.request(Method::PUT, &["accounts", &name]).json(&change)).await?.json().await?]
+            }
+        };
+        if json {
+            return print_json(&accounts);
+        }
+        let row = |account: Account| {
+            [
+                account.name,
+                if account.disabled { "disabled".into() } else { word(account.access) },
+                or_dash(account.email),
+            ]
+        };
+        print_table(["USER", "ACCESS", "MAIL"], accounts.into_iter().map(row))
+    }
+}
+
+pub async fn audit(client: &Client, filter: AuditFilter, json: bool) -> Result<()> {
+    let entries: Vec<AuditEntry> = client.call(Method::GET, &["audit"], &filter).await?;
+    if json {
+        return print_json(&entries);
+    }
+    let row = |AuditEntry { position, at, user, token, address, action, subject, status }| {
+        [position.to_string(), at.to_string(), user, token, address, format!("{action} {subject}"), status.to_string()]
+    };
+    print_table(["#", "TIME", "USER", "TOKEN", "FROM", "DID", "STATUS"], entries.into_iter().map(row))
+}
 
 #[derive(clap::Subcommand)]
 pub enum Tokens {
@@ -33,10 +94,16 @@ impl Tokens {
                     return print_json(&tokens);
                 }
                 let row = |token: Token| {
-                    let admin = if token.admin { "yes" } else { "no" };
-                    [token.name, token.user, admin.into(), word(token.priority), token.created_at.to_string()]
+                    [
+                        token.name,
+                        token.user,
+                        word(token.access),
+                        token.scope.to_string(),
+                        word(token.priority),
+                        or_dash(token.expires_at),
+                    ]
                 };
-                print_table(["TOKEN", "USER", "ADMIN", "PRIORITY", "MADE"], tokens.into_iter().map(row))
+                print_table(["TOKEN", "USER", "ACCESS", "FOR", "PRIORITY", "EXPIRES"], tokens.into_iter().map(row))
             }
             Tokens::Revoke { name } => {
                 client.once(client.request(Method::DELETE, &["tokens", &name])).await?;

@@ -11,7 +11,7 @@ use reqwest::Method;
 use tokio_util::io::SyncIoBridge;
 
 use super::client::{Client, body_reader};
-use crate::web::benches::Place;
+use crate::web::files::Place;
 
 #[derive(clap::Args)]
 #[command(after_help = "One side is BENCH:PATH; a relative PATH starts at /work. Trees are copied as by `cp -r`.")]

@@ -15,12 +15,9 @@ use crate::store::{Phase, RunState};
 use crate::units::Span;
 use crate::web::leases::LeaseView;
 use crate::web::runs::{Page, RunView};
+pub use crate::web::word;
 
 /// A state as the API spells it.
-pub fn word(state: impl serde::Serialize) -> String {
-    serde_json::json!(state).as_str().unwrap_or_default().into()
-}
-
 pub fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
@@ -119,6 +116,9 @@ pub struct Runs {
     /// Only this job's
     #[arg(long)]
     job: Option<String>,
+    /// Only those in this state
+    #[arg(long, value_enum)]
+    state: Option<crate::store::RunState>,
     #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..=1000))]
     limit: u32,
     /// Only those older than this run
@@ -129,7 +129,11 @@ pub struct Runs {
 impl Runs {
     pub async fn execute(self, client: &Client, json: bool) -> Result<()> {
         let runs: Vec<RunView> = client
-            .call(Method::GET, &["runs"], &Page { job: self.job, limit: Some(self.limit), before: self.before })
+            .call(
+                Method::GET,
+                &["runs"],
+                &Page { job: self.job, state: self.state, limit: Some(self.limit), before: self.before },
+            )
             .await?;
         if json {
             return print_json(&runs);

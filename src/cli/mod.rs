@@ -132,6 +132,11 @@ enum Command {
     Rebuild { role: String },
     /// Empty a provider for maintenance; no lease ends for it
     Drain(providers::Drain),
+    /// Make, list and change accounts
+    #[command(subcommand)]
+    User(access::Users),
+    /// Show who did what, newest first
+    Audit(crate::web::accounts::AuditFilter),
     /// Make, list and revoke tokens
     #[command(subcommand)]
     Token(access::Tokens),
@@ -249,6 +254,8 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Console(bench) => bench.console(&client()?).await,
         Command::Providers => providers::list(&client()?, json).await,
         Command::Drain(drain) => drain.execute(&client()?).await,
+        Command::User(users) => users.execute(&client()?, json).await,
+        Command::Audit(filter) => access::audit(&client()?, filter, json).await,
         Command::Token(tokens) => tokens.execute(&client()?, json).await,
         Command::Quota(quota) => quota.execute(&client()?, json).await,
         Command::Junit { run } => look::junit(&client()?, run).await,

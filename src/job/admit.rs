@@ -8,7 +8,6 @@ use super::attempt::Secrets;
 use super::drive::Driver;
 use super::{Cause, JOBS_USER, OVERHEAD, Order, Runs, for_good};
 use crate::lab::{Job, Variant};
-use crate::moment::Moment;
 use crate::pool::{LeaseRequest, Refusal, Waiting};
 use crate::store::{Lease, NewLease, Run, Snapshot, Token};
 
@@ -17,16 +16,18 @@ const RECHECK: Duration = Duration::from_secs(30);
 
 /// Whom a job leases as.
 pub fn token_of(job: &Job) -> Token {
-    Token {
-        name: format!("job:{}", job.name),
-        user: JOBS_USER.into(),
-        admin: false,
-        priority: job.priority,
-        created_at: Moment::now(),
-    }
+    Token { name: format!("job:{}", job.name), user: JOBS_USER.into(), priority: job.priority, ..Token::default() }
 }
 
 impl Runs {
+    /// The commit of the lab that gives this snapshot's version, unless the head does.
+    pub(super) fn former_commit(&self, snapshot: Snapshot) -> Option<String> {
+        let variant = Variant::of(&snapshot.role);
+        let head = self.pool.roles().catalog.role(&Variant { commit: None, unmerged: false, ..variant }.to_string());
+        let unchanged = head.is_some_and(|role| role.is_ok_and(|role| role.version == snapshot.version));
+        (!unchanged).then(|| variant.commit.unwrap_or(&snapshot.lab_commit).to_owned())
+    }
+
     /// The lab's word counts, not that of the run's copy of its job.
     fn concurrency(&self, job: &Job) -> Option<u32> {
         self.job(&job.name).map_or(job.concurrency, |job| job.concurrency)
@@ -87,7 +88,7 @@ impl Driver<'_> {
         let mut whole = None::<NewLease>;
         for (slot, role) in job.roles(&order.cell).into_iter().enumerate() {
             let reference = match order.like.get(slot) {
-                Some(&former) => self.former_commit(pool.store.snapshot(former).await?),
+                Some(&former) => self.runs.former_commit(pool.store.snapshot(former).await?),
                 None => None,
             };
             let wish = LeaseRequest {
@@ -110,15 +111,6 @@ impl Driver<'_> {
             whole.slots.extend(roles.map(|role| (name.clone(), role)));
         }
         whole.context("the job has no bench")
-    }
-
-    /// The commit of the lab that gives this snapshot's version, unless the head does.
-    fn former_commit(&self, snapshot: Snapshot) -> Option<String> {
-        let variant = Variant::of(&snapshot.role);
-        let head =
-            self.runs.pool.roles().catalog.role(&Variant { commit: None, unmerged: false, ..variant }.to_string());
-        let unchanged = head.is_some_and(|role| role.is_ok_and(|role| role.version == snapshot.version));
-        (!unchanged).then(|| variant.commit.unwrap_or(&snapshot.lab_commit).to_owned())
     }
 
     /// Refuses benches that the run must not have, and says how they differ from what was meant.

@@ -3,12 +3,14 @@
 
 mod admit;
 mod after;
+mod aftermath;
 mod attempt;
 mod cause;
 mod collect;
 pub mod commits;
 mod difference;
 mod drive;
+mod excerpt;
 mod folder;
 mod hooks;
 mod installed;
@@ -46,8 +48,9 @@ use crate::store::{Lease, LeaseState, Run, RunState, Token};
 pub use admit::token_of;
 pub use cause::{Cause, Commit, Event, Package, Upstream};
 use drive::{for_good, is_for_good};
+pub use excerpt::{Excerpt, Stretch};
 pub use folder::{RunFile, RunFolders, inside};
-pub use outcomes::TestOutcome;
+pub use outcomes::{RankedTests, TestOutcome};
 pub use progress::{StepState, StepView};
 pub use queue::Observation;
 pub use request::{Order, RunRequest, check_command};
@@ -183,6 +186,7 @@ impl Runs {
     /// For a caller who means to steer it.
     pub async fn own(&self, caller: &Token, id: RunId) -> Result<Run> {
         let run = self.get(id).await?;
+        run.job.iter().try_for_each(|job| caller.may_steer(job))?;
         // A job's runs are everybody's.
         if let Some(lease) = run.lease.filter(|_| run.job.is_none()) {
             caller.may_use(&self.pool.lease_by_id(lease).await?)?;

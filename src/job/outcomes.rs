@@ -1,12 +1,14 @@
 //! A run's tests, between the results' model and the store's.
 
+use std::collections::HashSet;
+
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::Runs;
+use super::{Cause, Event, Order, Runs, Summary};
 use crate::ids::RunId;
 use crate::results::{Outcome, Test};
-use crate::store::StoredTest;
+use crate::store::{PackedTest, Run, StoredTest};
 
 /// The stored number of an outcome is its place here.
 const OUTCOMES: [Outcome; 4] = [Outcome::Passed, Outcome::Failed, Outcome::Errored, Outcome::Skipped];
@@ -44,13 +46,66 @@ pub fn to_stored(test: Test) -> StoredTest {
     }
 }
 
+fn has_failed(test: &PackedTest) -> bool {
+    matches!(OUTCOMES.get(usize::from(test.outcome)), Some(Outcome::Failed | Outcome::Errored))
+}
+
+fn from_stored(StoredTest { suite, name, outcome, millis, details }: StoredTest) -> Result<TestOutcome> {
+    let outcome = *OUTCOMES.get(usize::from(outcome)).context("a stored outcome is unknown")?;
+    let more = details.as_deref().map(serde_json::from_str).transpose()?.unwrap_or_default();
+    Ok(TestOutcome { suite, name, outcome, milliseconds: millis, more })
+}
+
+/// How far back a run is looked for to compare with.
+const MEMORY: u32 = 30;
+
+/// A stretch of a run's tests, in this order: new failures, known ones, the rest.
+#[derive(Default)]
+pub struct RankedTests {
+    /// With each failure, whether it is new.
+    pub tests: Vec<(TestOutcome, Option<bool>)>,
+    pub compared_with: Option<RunId>,
+}
+
 impl Runs {
     pub async fn tests(&self, id: RunId) -> Result<Vec<TestOutcome>> {
-        let from_stored = |StoredTest { suite, name, outcome, millis, details }| {
-            let outcome = *OUTCOMES.get(usize::from(outcome)).context("a stored outcome is unknown")?;
-            let more = details.as_deref().map(serde_json::from_str).transpose()?.unwrap_or_default();
-            Ok(TestOutcome { suite, name, outcome, milliseconds: millis, more })
+        let packed = self.pool.store.packed_tests(self.get(id).await?.id).await?;
+        self.pool.store.unpack_tests(id, &packed).await?.into_iter().map(from_stored).collect()
+    }
+
+    pub async fn ranked_tests(&self, run: &Run, skip: usize, take: usize) -> Result<RankedTests> {
+        let store = &self.pool.store;
+        let mut packed = store.packed_tests(run.id).await?;
+        let compared_with = if packed.iter().any(has_failed) { self.predecessor(run).await? } else { None };
+        let mut known = HashSet::new();
+        if let Some(earlier) = compared_with {
+            known.extend(store.packed_tests(earlier).await?.into_iter().filter(has_failed).map(|test| test.name_id));
+        }
+        let is_new = |test: &PackedTest| has_failed(test).then(|| !known.contains(&test.name_id));
+        packed.sort_by_cached_key(|test| std::cmp::Reverse(is_new(test)));
+        let packed: Vec<_> = packed.into_iter().skip(skip).take(take).collect();
+        let tests = store.unpack_tests(run.id, &packed).await?.into_iter().zip(&packed);
+        let tests = tests.map(|(stored, packed)| Ok((from_stored(stored)?, is_new(packed)))).collect::<Result<_>>()?;
+        Ok(RankedTests { tests, compared_with })
+    }
+
+    /// The run before with tests: of the same command and ref, or else of any ref but a request's.
+    async fn predecessor(&self, run: &Run) -> Result<Option<RunId>> {
+        let line = |run: &Run| {
+            let cause = Cause::of(run)?.unwrap_or_default();
+            anyhow::Ok((cause.commit.map(|commit| commit.reference), cause.event == Event::PullRequest))
         };
-        self.pool.store.tests(self.get(id).await?.id).await?.into_iter().map(from_stored).collect()
+        let (command, (own, _), mut other) = (Order::of(run)?.command, line(run)?, None);
+        for earlier in self.pool.store.runs_before(run, MEMORY).await? {
+            if Summary::of(&earlier)?.tests.total == 0 || Order::of(&earlier)?.command != command {
+                continue;
+            }
+            match line(&earlier)? {
+                (reference, _) if reference == own => return Ok(Some(earlier.id)),
+                (_, false) => other = other.or(Some(earlier.id)),
+                (_, true) => {}
+            }
+        }
+        Ok(other)
     }
 }

@@ -52,6 +52,7 @@ fn check_parameters(job: &Job, given: &BTreeMap<String, String>) -> Result<(), S
 impl Runs {
     /// One run for each cell.
     pub async fn start(self: &Arc<Self>, caller: &Token, name: &str, wish: StartWish) -> Result<Vec<Run>> {
+        caller.may_steer(name)?;
         // Whoever starts a job has often just pushed it. If the lab is away, its last commit serves.
         _ = tokio::time::timeout(Duration::from_secs(5), self.pool.fetch_lab()).await;
         let (runs, job) = (self.clone(), self.job(name)?);
@@ -66,7 +67,7 @@ impl Runs {
             let commit = self.resolve(&chosen).await.map_err(|error| refusal(format!("{error:#}")))?;
             cause.unwatched = chosen.reference != own.reference && !commits::is_watched(&job, &commit);
             // Or any token could hand the job's secrets to code that the lab never meant to have them.
-            cause.untrusted = cause.unwatched && !caller.admin;
+            cause.untrusted = cause.unwatched && !caller.is_admin();
             cause.commit = Some(commit);
         }
         to_the_end(async move {
@@ -82,7 +83,7 @@ impl Runs {
 
     /// The same steps, cell, commit, package, parameters and role versions. What was never approved still isn't.
     pub async fn rerun(self: &Arc<Self>, caller: &Token, id: RunId) -> Result<Run> {
-        let former = self.get(id).await?;
+        let former = self.own(caller, id).await?;
         let Some(cause) = Cause::of(&former)? else {
             bail!(Refusal::Invalid(format!(
                 "run {id} is no job's, so its upload and variables are gone; use `benchyard run` again"

@@ -103,7 +103,8 @@ impl Pool {
 
     pub fn ttl_or_default(&self, ttl: Option<Span>) -> Result<Duration> {
         let ttl = ttl.map_or(Duration::from_secs(7200).min(self.settings.leases.max_ttl.0), |ttl| ttl.0);
-        self.check_ttl("a time to live", ttl).map(|()| ttl)
+        self.check_ttl("a time to live", ttl).map_err(|error| Refusal::Field("ttl", error.to_string()))?;
+        Ok(ttl)
     }
 
     /// Checks a request, and names its slots.
@@ -124,7 +125,7 @@ impl Pool {
         ensure!(wait <= MAX_WAIT, Refusal::Invalid(format!("a request may wait for at most {}", Span(MAX_WAIT))));
         let priority = priority.unwrap_or(caller.priority);
         ensure!(
-            caller.admin || priority <= caller.priority,
+            caller.is_admin() || priority <= caller.priority,
             Refusal::Forbidden(format!(
                 "token {} may not ask for so high a priority; ask an admin for one that may",
                 caller.name
@@ -141,6 +142,7 @@ impl Pool {
             (1..=MAX_SLOTS).contains(&roles.len()),
             Refusal::Invalid(format!("a lease takes 1 to {MAX_SLOTS} roles"))
         );
+        roles.iter().try_for_each(|role| caller.may_lease(role))?;
         if let Some(name) = &name {
             let plain = name.len() <= 40
                 && name.starts_with(|c: char| c.is_ascii_alphanumeric())
@@ -148,7 +150,10 @@ impl Pool {
             let like_an_id = name.parse::<BenchId>().is_ok() || name.parse::<LeaseId>().is_ok();
             ensure!(
                 plain && !like_an_id,
-                Refusal::Invalid("a lease's name is up to 40 letters, digits, `-`, `_` and `.`, and no id".into())
+                Refusal::Field(
+                    "name",
+                    "a lease's name is up to 40 letters, digits, `-`, `_` and `.`, and no id".into()
+                )
             );
         }
         if require_current {

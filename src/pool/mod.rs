@@ -60,6 +60,9 @@ pub use usage::Usage;
 pub enum Refusal {
     #[error("{0}")]
     Invalid(String),
+    /// A mistake in the request's field of this name.
+    #[error("{1}")]
+    Field(&'static str, String),
     #[error("{0}")]
     NotFound(String),
     #[error("{0}")]
@@ -71,6 +74,11 @@ pub enum Refusal {
     TooLarge(String),
     #[error("{0}")]
     Forbidden(String),
+    /// The token, the session or the password is missing or wrong.
+    #[error("{0}")]
+    Unidentified(String),
+    #[error("{0}")]
+    TooOften(String),
     /// The bench doesn't answer.
     #[error("{0}")]
     Unreachable(String),

@@ -14,7 +14,7 @@ impl Pool {
     /// Fetches the commit that `reference` names, and returns its id and whether it gets no secrets.
     pub(super) async fn resolve(&self, caller: &Token, reference: &str, with_secrets: bool) -> Result<(String, bool)> {
         ensure!(
-            caller.admin || !with_secrets,
+            caller.is_admin() || !with_secrets,
             Refusal::Forbidden("only an admin may give secrets to an unmerged change".into())
         );
         let (mirror, reference) = (self.lab.mirror.clone(), reference.to_owned());

@@ -7,19 +7,39 @@ use anyhow::{Result, ensure};
 
 use super::{Pool, Refusal};
 use crate::guest::Guest;
+use crate::lab::Variant;
 use crate::store::{Lease, LeaseState, Phase, Token};
 
 impl Token {
+    fn within_scope(&self, names: &[String], what: &str, name: &str) -> Result<(), Refusal> {
+        if self.scope.is_all() || names.iter().any(|allowed| allowed == name) {
+            return Ok(());
+        }
+        Err(Refusal::Forbidden(format!("token {} is only for {}; use one for {what} {name}", self.name, self.scope)))
+    }
+
+    pub fn may_lease(&self, role: &str) -> Result<(), Refusal> {
+        self.within_scope(&self.scope.roles, "role", Variant::of(role).role)
+    }
+
+    pub fn may_steer(&self, job: &str) -> Result<(), Refusal> {
+        self.within_scope(&self.scope.jobs, "job", job)
+    }
+
+    fn covers(&self, lease: &Lease) -> Result<(), Refusal> {
+        lease.slots.iter().try_for_each(|slot| self.may_lease(&slot.role))
+    }
+
     /// Refuses what is another user's and not shared with this one, unless this is an admin's token.
     pub fn may_use(&self, lease: &Lease) -> Result<(), Refusal> {
-        if lease.shared_with.contains(&self.user) { Ok(()) } else { self.may_end(lease) }
+        if lease.shared_with.contains(&self.user) { self.covers(lease) } else { self.may_end(lease) }
     }
 
     /// Releasing, resetting and sharing are for the owner and for admins.
     pub fn may_end(&self, lease: &Lease) -> Result<(), Refusal> {
         let (Lease { id, owner, .. }, user) = (lease, &self.user);
-        if self.admin || user == owner {
-            return Ok(());
+        if self.is_admin() || user == owner {
+            return self.covers(lease);
         }
         Err(Refusal::Forbidden(match lease.shared_with.contains(user) {
             true => format!("lease {id} belongs to {owner}; only they or an admin may release, reset or share it"),
@@ -48,11 +68,14 @@ impl Pool {
         ensure!(matches!(lease.state, LeaseState::Waiting | LeaseState::Active), lease.inactive());
         ensure!(
             user != lease.owner,
-            Refusal::Invalid(format!("lease {} belongs to {user}; name a colleague", lease.id))
+            Refusal::Field("user", format!("lease {} belongs to {user}; name a colleague", lease.id))
         );
         ensure!(
             self.store.knows_user(user).await?,
-            Refusal::Invalid(format!("there is no user `{user}`; check the spelling, or ask an admin to add them"))
+            Refusal::Field(
+                "user",
+                format!("there is no user `{user}`; check the spelling, or ask an admin to add them")
+            )
         );
         if self.store.share(lease.id, user).await? {
             self.lease_changes.fire(&lease.id);

@@ -115,7 +115,7 @@ enum Link {
 }
 
 /// The error doesn't repeat the text, which may be a secret.
-fn web_url(text: &str) -> Result<Url> {
+pub(super) fn web_url(text: &str) -> Result<Url> {
     let url = Url::parse(text.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
     url.context("it is not a URL that starts with https:// or http://")
 }
@@ -160,7 +160,7 @@ impl Destination {
 impl Settings {
     /// Where people elsewhere find a run.
     pub fn run_url(&self, run: RunId) -> Option<String> {
-        Some(format!("{}/api/v1/runs/{run}", self.public_url.as_ref()?.trim_end_matches('/')))
+        Some(format!("{}/runs/{run}", self.public_url.as_ref()?.trim_end_matches('/')))
     }
 
     pub fn bench_url(&self, bench: crate::ids::BenchId) -> Option<String> {

@@ -52,6 +52,8 @@ fn from_word<T: DeserializeOwned>(word: String) -> Result<T, BoxDynError> {
 column!(String, to_word, from_word; InstallationId, SnapshotId, BenchId, LeaseId, RunId);
 column!(String, to_word, from_word; super::Blob);
 column!(String, to_word, from_word; SnapshotState, BenchState, LeaseState, RunState, Phase, Priority, Holder);
+column!(String, to_word, from_word; super::Access, super::TokenKind);
+column!(String, |scope| Ok(serde_json::to_string(scope)?), |json| Ok(serde_json::from_str(&json)?); super::Scope);
 column!(i64, |moment| Ok(moment.micros()), |micros| Ok(Moment::from_micros(micros)); Moment);
 column!(String, to_word, from_word; crate::ids::MessageId, super::MessageKind, super::MessageState);
 column!(i64, |span| Ok(span.0.as_micros().try_into()?), |micros| Ok(Span(Duration::from_micros(micros.try_into()?))); Span);

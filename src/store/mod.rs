@@ -1,6 +1,8 @@
 //! All SQL, one file a subject. Every change of state is a guarded write: no row changed means
 //! that somebody else came first.
 
+mod accounts;
+mod audit;
 mod benches;
 mod columns;
 mod grace;
@@ -11,6 +13,7 @@ mod known;
 mod leases;
 mod observed;
 mod outbox;
+mod passes;
 mod pauses;
 mod phases;
 mod retention;
@@ -29,18 +32,21 @@ use anyhow::{Context, Result};
 use sqlx::any::AnyPoolOptions;
 use sqlx::{Any, AnyPool, Executor};
 
+pub use accounts::Account;
+pub use audit::AuditEntry;
 pub use benches::{Bench, BenchState};
 pub use hand_over::Terms;
 pub use leases::{Lease, LeaseState, NameTaken, NewLease, Slot};
 pub use outbox::{Attempt, Message, MessageKind, MessageState, NewMessage};
+pub use passes::Purpose;
 pub use phases::Phase;
 pub use retention::Blob;
 pub use role_versions::{StoredBuild, StoredVersion};
-pub use runs::{LeaseFate, Run, RunState};
+pub use runs::{LeaseFate, Run, RunFilter, RunState};
 pub use snapshots::{Snapshot, SnapshotState};
 pub use standings::Series;
-pub use test_results::StoredTest;
-pub use tokens::{Holder, Priority, Quotas, Token};
+pub use test_results::{PackedTest, StoredTest};
+pub use tokens::{Access, Holder, Priority, Quotas, Scope, Token, TokenKind};
 pub use usage::Counts;
 
 pub type Transaction = sqlx::Transaction<'static, Any>;

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-use sqlx::{query, query_as, query_scalar};
+use sqlx::{AssertSqlSafe, query, query_as, query_scalar};
 
 use super::columns::Flag;
 use super::hand_over::TermsOf;
@@ -10,7 +10,7 @@ use super::{NewLease, Store, StoredTest, Transaction, leases, test_results};
 use crate::ids::{BenchId, LeaseId, RunId, SnapshotId};
 use crate::moment::Moment;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum RunState {
     Queued,
@@ -84,6 +84,14 @@ impl Run {
             finished_at: None,
         }
     }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct RunFilter<'a> {
+    pub job: Option<&'a str>,
+    pub state: Option<RunState>,
+    /// The last run of the page before.
+    pub before: Option<RunId>,
 }
 
 /// What becomes of a run's lease when the run ends.
@@ -188,25 +196,27 @@ impl Store {
         Ok(query_as("SELECT * FROM runs WHERE id = $1").bind(id).fetch_optional(&self.readers).await?)
     }
 
-    /// Newest first, from the one after `before`.
-    pub async fn runs(&self, job: Option<&str>, before: Option<RunId>, limit: u32) -> Result<Vec<Run>> {
-        macro_rules! page {
-            ($filter:literal) => {
-                query_as(concat!(
-                    "SELECT * FROM runs WHERE created_at < COALESCE((SELECT created_at FROM runs WHERE id = $1), $2) ",
-                    $filter,
-                    " ORDER BY created_at DESC LIMIT $3"
-                ))
-                .bind(before)
-                .bind(i64::MAX)
-                .bind(i64::from(limit))
-            };
-        }
-        let page = match job {
-            Some(job) => page!("AND job = $4").bind(job),
-            None => page!(""),
-        };
-        Ok(page.fetch_all(&self.readers).await?)
+    /// Newest first.
+    pub async fn runs(&self, filter: RunFilter<'_>, limit: u32) -> Result<Vec<Run>> {
+        // Spelt out for each case, so that each has an index.
+        let job = if filter.job.is_some() { "job = $4" } else { "$4 = ''" };
+        let state = if filter.state.is_some() { "state = $5" } else { "$5 IS NULL" };
+        let select = query_as(AssertSqlSafe(format!(
+            "SELECT * FROM runs WHERE created_at < COALESCE((SELECT created_at FROM runs WHERE id = $1), $2)
+             AND {job} AND {state} ORDER BY created_at DESC LIMIT $3"
+        )));
+        let select = select.bind(filter.before).bind(i64::MAX).bind(i64::from(limit));
+        Ok(select.bind(filter.job.unwrap_or_default()).bind(filter.state).fetch_all(&self.readers).await?)
+    }
+
+    /// The latest runs of the same job and cell that were queued before this one.
+    pub async fn runs_before(&self, run: &Run, limit: u32) -> Result<Vec<Run>> {
+        let job = if run.job.is_some() { "job = $4" } else { "job IS NULL AND $4 IS NULL" };
+        let select = query_as(AssertSqlSafe(format!(
+            "SELECT * FROM runs WHERE {job} AND cell = $1 AND created_at < $2 ORDER BY created_at DESC LIMIT $3"
+        )));
+        let select = select.bind(&run.cell).bind(run.created_at).bind(i64::from(limit)).bind(&run.job);
+        Ok(select.fetch_all(&self.readers).await?)
     }
 
     pub async fn unfinished_runs(&self) -> Result<Vec<Run>> {

@@ -70,37 +70,56 @@ pub(super) async fn insert(tx: &mut Transaction, run: RunId, tests: &[StoredTest
     Ok(())
 }
 
+/// What is packed of a test.
+#[derive(Clone, Copy)]
+pub struct PackedTest {
+    position: i64,
+    pub name_id: i64,
+    pub outcome: u8,
+    millis: u32,
+}
+
 impl Store {
     /// In the order of the result files.
-    pub async fn tests(&self, run: RunId) -> Result<Vec<StoredTest>> {
+    pub async fn packed_tests(&self, run: RunId) -> Result<Vec<PackedTest>> {
         let packed: Option<Vec<u8>> = query_scalar("SELECT packed FROM test_outcomes WHERE run = $1")
             .bind(run)
             .fetch_optional(&self.readers)
             .await?;
-        let packed = packed.unwrap_or_default();
-        let unpack = |&[id @ .., outcome, a, b, c, d]: &[u8; PACKED_BYTES]| {
-            (i64::from_le_bytes(id), outcome, u32::from_le_bytes([a, b, c, d]))
+        let unpack = |(position, &[id @ .., outcome, a, b, c, d]): (i64, &[u8; PACKED_BYTES])| PackedTest {
+            position,
+            name_id: i64::from_le_bytes(id),
+            outcome,
+            millis: u32::from_le_bytes([a, b, c, d]),
         };
-        let outcomes: Vec<_> = packed.as_chunks().0.iter().map(unpack).collect();
+        Ok((0..).zip(packed.unwrap_or_default().as_chunks().0).map(unpack).collect())
+    }
+
+    /// Adds the names and details to some of a run's tests.
+    pub async fn unpack_tests(&self, run: RunId, outcomes: &[PackedTest]) -> Result<Vec<StoredTest>> {
         let mut names = HashMap::new();
         for batch in outcomes.chunks(BATCH) {
             let sql = format!("SELECT id, suite, name FROM test_names WHERE id IN {}", placeholders(1, batch.len()));
-            let select = batch
-                .iter()
-                .fold(query_as::<_, (i64, String, String)>(AssertSqlSafe(sql)), |select, (id, ..)| select.bind(*id));
+            let select = batch.iter().fold(query_as::<_, (i64, String, String)>(AssertSqlSafe(sql)), |select, test| {
+                select.bind(test.name_id)
+            });
             names.extend(
                 select.fetch_all(&self.readers).await?.into_iter().map(|(id, suite, name)| (id, (suite, name))),
             );
         }
-        let details = query_as("SELECT position, details FROM test_details WHERE run = $1")
-            .bind(run)
-            .fetch_all(&self.readers)
-            .await?;
+        let positions = || outcomes.iter().map(|test| test.position);
+        let details =
+            query_as("SELECT position, details FROM test_details WHERE run = $1 AND position BETWEEN $2 AND $3")
+                .bind(run)
+                .bind(positions().min())
+                .bind(positions().max())
+                .fetch_all(&self.readers)
+                .await?;
         let mut details: HashMap<i64, String> = details.into_iter().collect();
-        let test = |(position, (id, outcome, millis))| {
-            let (suite, name) = names.get(&id).context("a test's name is missing from the database")?.clone();
+        let test = |&PackedTest { position, name_id, outcome, millis }| {
+            let (suite, name) = names.get(&name_id).context("a test's name is missing from the database")?.clone();
             Ok(StoredTest { suite, name, outcome, millis, details: details.remove(&position) })
         };
-        (0..).zip(outcomes).map(test).collect()
+        outcomes.iter().map(test).collect()
     }
 }

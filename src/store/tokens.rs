@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use sqlx::{Any, Executor, query, query_as};
 
 use super::Store;
-use super::columns::Flag;
+
 use crate::ids::serde_as_text;
 use crate::moment::Moment;
 
@@ -37,17 +37,87 @@ pub enum Priority {
     High,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, sqlx::FromRow, utoipa::ToSchema)]
+/// Each may do all that those before it may.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    utoipa::ToSchema,
+    clap::ValueEnum,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum Access {
+    /// Sees pools, benches, jobs and runs
+    Viewer,
+    /// Also leases benches and steers jobs
+    #[default]
+    Tester,
+    /// Also uses any lease, and manages the server
+    Admin,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum TokenKind {
+    #[default]
+    Ci,
+    /// Never has more access than its user's account.
+    Personal,
+    /// Stands for a person who is signed in, and is not stored as a token.
+    Session,
+}
+
+/// The roles that a token may lease and the jobs that it may steer. Naming none means all.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct Scope {
+    pub roles: Vec<String>,
+    pub jobs: Vec<String>,
+}
+
+impl Scope {
+    pub fn is_all(&self) -> bool {
+        self.roles.is_empty() && self.jobs.is_empty()
+    }
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (roles, jobs) =
+            (self.roles.iter().map(|role| format!("role {role}")), self.jobs.iter().map(|job| format!("job {job}")));
+        f.write_str(&if self.is_all() {
+            "all roles and jobs".into()
+        } else {
+            roles.chain(jobs).collect::<Vec<_>>().join(", ")
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, sqlx::FromRow, utoipa::ToSchema)]
 pub struct Token {
     pub name: String,
+    pub kind: TokenKind,
     /// Owns what is leased with it.
     #[sqlx(rename = "owner")]
     pub user: String,
-    #[sqlx(try_from = "Flag")]
-    pub admin: bool,
+    pub access: Access,
+    pub scope: Scope,
     /// That of its requests, unless they name a lower one.
     pub priority: Priority,
+    pub expires_at: Option<Moment>,
     pub created_at: Moment,
+}
+
+impl Token {
+    pub fn is_admin(&self) -> bool {
+        self.access == Access::Admin
+    }
 }
 
 /// `user:NAME`, `token:NAME`, or `user:*` for each user who has no quota of their own.
@@ -115,25 +185,33 @@ impl Quotas {
     }
 }
 
+pub(super) fn new_secret() -> String {
+    hex::encode(crate::ids::random::<24>())
+}
+
 /// Tokens are long and random, so a fast hash protects them.
-fn hash(secret: &str) -> String {
+pub(super) fn hash(secret: &str) -> String {
     hex::encode(Sha256::digest(secret))
 }
 
 impl Store {
     /// Returns the secret, which is not kept; `None` if the name is taken.
     pub async fn add_token(&self, token: &Token) -> Result<Option<String>> {
-        let secret = format!("by_{}", hex::encode(crate::ids::random::<24>()));
+        let secret = format!("by_{}", new_secret());
         let inserted = query(
-            "INSERT INTO tokens (hash, name, owner, admin, priority, created_at) VALUES ($1, $2, $3, $4, $5, $6)
+            "INSERT INTO tokens (hash, name, owner, access, priority, created_at, kind, scope, expires_at)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)
              ON CONFLICT DO NOTHING",
         )
         .bind(hash(&secret))
         .bind(&token.name)
         .bind(&token.user)
-        .bind(Flag(token.admin))
+        .bind(token.access)
         .bind(token.priority)
         .bind(token.created_at)
+        .bind(token.kind)
+        .bind(&token.scope)
+        .bind(token.expires_at)
         .execute(&self.writer)
         .await?;
         Ok((inserted.rows_affected() == 1).then_some(secret))

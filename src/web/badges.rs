@@ -5,19 +5,19 @@ use axum::http::{HeaderValue, header};
 use axum::response::Response;
 use serde::Deserialize;
 use utoipa::IntoParams;
-use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::{App, Reply, download};
+use super::Need::Viewer;
+use super::{App, Reply, Routes, download};
 use crate::pool::Refusal;
 
-pub(super) fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new().routes(routes!(badge))
+pub(super) fn routes(all: Routes) -> Routes {
+    all.api(Viewer, routes!(badge)).open("/badges/{file}", axum::routing::get(public))
 }
 
 /// Others are let through, because pages add their own to defeat caches.
 #[derive(Deserialize, IntoParams)]
-pub(super) struct BadgeWish {
+struct BadgeWish {
     /// Default: `main`, else `master`, else that of the latest verdict.
     branch: Option<String>,
 }
@@ -31,11 +31,7 @@ async fn badge(State(app): State<App>, Path(job): Path<String>, Query(wish): Que
 }
 
 /// A job that is private, broken or unknown gets the same answer, which tells nothing of the lab.
-pub(super) async fn public(
-    State(app): State<App>,
-    Path(file): Path<String>,
-    wish: Query<BadgeWish>,
-) -> Reply<Response> {
+async fn public(State(app): State<App>, Path(file): Path<String>, wish: Query<BadgeWish>) -> Reply<Response> {
     let job = file.strip_suffix(".svg").unwrap_or(&file);
     if !app.pool.settings.public_badges.iter().any(|open| open == "*" || open == job) || app.runs.job(job).is_err() {
         Err(Refusal::NotFound(

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use axum::Json;
 use axum::body::{Body, Bytes};
 use axum::extract::{FromRequestParts, Path, Query, Request, State};
 use axum::http::request::Parts;
@@ -12,25 +11,24 @@ use benchyard_agent::frame::{self, Kind};
 use benchyard_agent::protocol::{Io, SPOOL_BYTES, Spec, Window};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
-use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::{App, BYTES, Caller, Error, Reply, download, reader};
+use super::Need::{Tester, Viewer};
+use super::{App, BYTES, Caller, Error, Json, Noted, Reply, Routes, download};
 use crate::guest::{self, Attachment, Event, Guest};
 use crate::ids::ProcessId;
 use crate::job::{WORK, check_command};
 use crate::pool::BenchStatus;
 use crate::units::Span;
 
-pub(super) fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new()
-        .routes(routes!(list_benches))
-        .routes(routes!(start_process, stop_process))
-        .routes(routes!(process_output))
-        .routes(routes!(process_input))
-        .routes(routes!(resize_terminal))
-        .routes(routes!(copy_out, copy_in))
-        .routes(routes!(connect_port))
+pub(super) fn routes(all: Routes) -> Routes {
+    all.api(Viewer, routes!(list_benches))
+        .api(Tester, routes!(start_process))
+        .unaudited(Tester, routes!(stop_process))
+        .unaudited(Tester, routes!(process_output))
+        .unaudited(Tester, routes!(process_input))
+        .unaudited(Tester, routes!(resize_terminal))
+        .api(Tester, routes!(connect_port))
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -66,12 +64,11 @@ impl From<Terminal> for Window {
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
-struct ProcessPath {
+pub(super) struct ProcessPath {
     /// A leased bench's id or name.
-    #[expect(dead_code, reason = "`OnBench` reads it")]
-    bench: String,
+    pub bench: String,
     /// Chosen by the client: `p-` and twelve digits.
-    process: ProcessId,
+    pub process: ProcessId,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -84,20 +81,6 @@ struct Position {
     #[serde(default)]
     #[param(required = false)]
     end: bool,
-}
-
-#[derive(Debug, Serialize, Deserialize, IntoParams)]
-pub struct Place {
-    /// Absolute, or relative to `/work`.
-    pub path: String,
-    /// For an upload of one file or tree of this name, which goes where `cp -r` would put it.
-    pub single: Option<String>,
-}
-
-impl Place {
-    fn absolute(&self) -> String {
-        if self.path.starts_with('/') { self.path.clone() } else { format!("{WORK}/{}", self.path) }
-    }
 }
 
 /// The caller's running bench that the path names.
@@ -129,13 +112,16 @@ async fn list_benches(State(app): State<App>) -> Reply<Json<Vec<BenchStatus>>> {
 async fn start_process(
     OnBench(guest): OnBench,
     Path(at): Path<ProcessPath>,
+    note: Noted,
     Json(wish): Json<ProcessWish>,
 ) -> Reply<StatusCode> {
+    // Arguments may hold secrets.
+    wish.command.first().inspect(|program| note.add(program));
     check_command(&wish.command, &wish.env)?;
     let mut cwd = wish.cwd;
     if wish.user.is_none() {
         guest.put_directory(WORK, Default::default()).await?;
-        cwd = Some(Place { path: cwd.unwrap_or_default(), single: None }.absolute());
+        cwd = Some(super::files::absolute(&cwd.unwrap_or_default()));
     }
     let io = wish.terminal.map_or(if wish.input { Io::Pipes } else { Io::Output }, |size| Io::Terminal(size.into()));
     let spec = Spec {
@@ -201,19 +187,6 @@ async fn resize_terminal(
     Json(size): Json<Terminal>,
 ) -> Reply<StatusCode> {
     guest.resize(&at.process.to_string(), size.into()).await?;
-    Ok(StatusCode::NO_CONTENT)
-}
-
-/// A file or a tree, as a tar archive
-#[utoipa::path(get, path = "/benches/{bench}/files", params(("bench" = String, Path), Place), responses((status = OK, content_type = "application/x-tar")))]
-async fn copy_out(OnBench(guest): OnBench, Query(place): Query<Place>) -> Reply<Response> {
-    Ok(download("application/x-tar", Body::from_stream(guest.pack(&place.absolute()).await?)))
-}
-
-/// Unpack a tar archive
-#[utoipa::path(put, path = "/benches/{bench}/files", params(("bench" = String, Path), Place), request_body(content_type = "application/x-tar"), responses((status = NO_CONTENT)))]
-async fn copy_in(OnBench(guest): OnBench, Query(place): Query<Place>, archive: Body) -> Reply<StatusCode> {
-    guest.unpack(&place.absolute(), place.single, reader(archive)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -2,14 +2,14 @@
 
 use anyhow::ensure;
 use axum::response::Response;
-use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::{App, BYTES, Reply, download_file};
+use super::Need::Viewer;
+use super::{BYTES, Reply, Routes, download_file};
 use crate::pool::Refusal;
 
-pub(super) fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new().routes(routes!(client))
+pub(super) fn routes(all: Routes) -> Routes {
+    all.api(Viewer, routes!(client))
 }
 
 /// The command line, in a build that needs no libvirt

@@ -2,17 +2,16 @@
 
 use std::time::Duration;
 
-use axum::Json;
 use axum::extract::{Path, Request, State};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
 use tokio::sync::Semaphore;
 use tracing::{info, warn};
-use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use super::Need::Admin;
 use super::runs::{RunPath, RunView, view};
-use super::{Admin, App, Caller, Error, Reply};
+use super::{App, Caller, Error, Json, Reply, Routes};
 use crate::job::commits::{Heard, MAX_BODY};
 use crate::pool::Refusal;
 
@@ -21,24 +20,20 @@ const SMALL_BODY: usize = 256 << 10;
 /// A body is read before its sender is known, so only a few large ones are held at a time.
 static LARGE_BODIES: Semaphore = Semaphore::const_new(2);
 
-pub(super) fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new().routes(routes!(approve))
+pub(super) fn routes(all: Routes) -> Routes {
+    all.api(Admin, routes!(approve)).open("/hooks/{forge}", axum::routing::post(hook))
 }
 
 /// Let a fork's request run, in all cells of its matrix, at this run's commit only
 #[utoipa::path(post, path = "/runs/{run}/approve", params(RunPath), responses((status = OK, body = RunView)))]
-async fn approve(State(app): State<App>, _: Admin, caller: Caller, Path(at): Path<RunPath>) -> Reply<Json<RunView>> {
+async fn approve(State(app): State<App>, caller: Caller, Path(at): Path<RunPath>) -> Reply<Json<RunView>> {
     let run = app.runs.approve(at.run).await?;
     info!(run = %run.id, by = caller.user, "approved");
     view(&app, run).await
 }
 
 /// What is ignored is answered with 200, because GitLab switches off a webhook that keeps failing.
-pub(super) async fn hook(
-    State(app): State<App>,
-    Path(forge): Path<String>,
-    request: Request,
-) -> Reply<(StatusCode, String)> {
+async fn hook(State(app): State<App>, Path(forge): Path<String>, request: Request) -> Reply<(StatusCode, String)> {
     app.runs.hooked_forge(&forge)?;
     let (request, body) = request.into_parts();
     let read = async {

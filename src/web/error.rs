@@ -1,8 +1,10 @@
 //! The one place where errors become HTTP.
 
-use axum::Json;
+use axum::extract::rejection::JsonRejection;
+use axum::extract::{FromRequest, OptionalFromRequest, Request};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::guest;
@@ -12,13 +14,16 @@ use crate::store::NameTaken;
 #[derive(Debug, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Failure {
     pub error: String,
+    /// The request's field that is at fault, if one is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub field: Option<String>,
 }
 
-pub struct Error(StatusCode, String);
+pub struct Error(StatusCode, Failure);
 
 impl Error {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Error {
-        Error(status, message.into())
+        Error(status, Failure { error: message.into(), field: None })
     }
 }
 
@@ -26,11 +31,15 @@ impl<E: Into<anyhow::Error>> From<E> for Error {
     fn from(error: E) -> Error {
         let error = error.into();
         let status = match (error.downcast_ref(), error.downcast_ref()) {
-            (Some(Refusal::Invalid(_)), _) | (_, Some(guest::Error::Refused(_))) => StatusCode::UNPROCESSABLE_ENTITY,
+            (Some(Refusal::Invalid(_) | Refusal::Field(..)), _) | (_, Some(guest::Error::Refused(_))) => {
+                StatusCode::UNPROCESSABLE_ENTITY
+            }
             (Some(Refusal::NotFound(_)), _) => StatusCode::NOT_FOUND,
             (Some(Refusal::Conflict(_)), _) => StatusCode::CONFLICT,
             (Some(Refusal::Gone(_)), _) => StatusCode::GONE,
             (Some(Refusal::TooLarge(_)), _) => StatusCode::PAYLOAD_TOO_LARGE,
+            (Some(Refusal::Unidentified(_)), _) => StatusCode::UNAUTHORIZED,
+            (Some(Refusal::TooOften(_)), _) => StatusCode::TOO_MANY_REQUESTS,
             (Some(Refusal::Forbidden(_)), _) => StatusCode::FORBIDDEN,
             (Some(Refusal::Unreachable(_) | Refusal::Away(_)), _) | (_, Some(guest::Error::Garbled(_))) => {
                 StatusCode::FAILED_DEPENDENCY
@@ -43,26 +52,77 @@ impl<E: Into<anyhow::Error>> From<E> for Error {
                 StatusCode::INTERNAL_SERVER_ERROR
             }
         };
-        Error(status, format!("{error:#}"))
+        let field = match error.downcast_ref() {
+            Some(&Refusal::Field(field, _)) => Some(field),
+            _ => error.is::<NameTaken>().then_some("name"),
+        };
+        Error(status, Failure { error: format!("{error:#}"), field: field.map(Into::into) })
     }
 }
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        (self.0, Json(Failure { error: self.1 })).into_response()
+        let challenge = (self.0 == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
+        (self.0, challenge, Json(self.1)).into_response()
     }
+}
+
+/// axum's, with refusals that name the field.
+#[derive(Default)]
+pub struct Json<T>(pub T);
+
+fn refuse(rejection: JsonRejection) -> Error {
+    let mut causes = std::iter::successors(Some(&rejection as &dyn std::error::Error), |cause| cause.source());
+    let mistake = causes.find_map(|cause| cause.downcast_ref::<serde_path_to_error::Error<serde_json::Error>>());
+    let Some(mistake) = mistake.filter(|mistake| mistake.inner().is_data()) else {
+        return Error::new(rejection.status(), rejection.body_text());
+    };
+    let (field, cause) = (mistake.path().iter().next().map(ToString::to_string), mistake.inner());
+    let place = format!(" at line {} column {}", cause.line(), cause.column());
+    Error(rejection.status(), Failure { error: cause.to_string().replace(&place, ""), field })
+}
+
+impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Json<T> {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, Error> {
+        Ok(Json(<axum::Json<T> as FromRequest<S>>::from_request(request, state).await.map_err(refuse)?.0))
+    }
+}
+
+impl<T: DeserializeOwned, S: Send + Sync> OptionalFromRequest<S> for Json<T> {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, state: &S) -> Result<Option<Self>, Error> {
+        let sent = <axum::Json<T> as OptionalFromRequest<S>>::from_request(request, state).await.map_err(refuse)?;
+        Ok(sent.map(|sent| Json(sent.0)))
+    }
+}
+
+impl<T: Serialize> IntoResponse for Json<T> {
+    fn into_response(self) -> Response {
+        axum::Json(self.0).into_response()
+    }
+}
+
+/// What a refusal says, be it ours or axum's plain text.
+pub async fn failure_in(status: StatusCode, body: axum::body::Body) -> Failure {
+    let text = axum::body::to_bytes(body, 1 << 20).await.unwrap_or_default();
+    serde_json::from_slice(&text).unwrap_or_else(|_| {
+        let error = if text.is_empty() { status.to_string() } else { String::from_utf8_lossy(&text).into() };
+        Failure { error, field: None }
+    })
 }
 
 /// Gives axum's own refusals, which are plain text, the shape of all others.
 pub async fn as_json(response: Response) -> Response {
-    let is_json = response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/json");
-    if is_json || !response.status().is_client_error() {
+    let kind = response.headers().get(header::CONTENT_TYPE);
+    if kind.is_some_and(|kind| !kind.as_bytes().starts_with(b"text/plain")) || !response.status().is_client_error() {
         return response;
     }
     let (mut parts, body) = response.into_parts();
-    let text = axum::body::to_bytes(body, 64 << 10).await.unwrap_or_default();
-    let error = if text.is_empty() { parts.status.to_string() } else { String::from_utf8_lossy(&text).into() };
     parts.headers.remove(header::CONTENT_TYPE);
     parts.headers.remove(header::CONTENT_LENGTH);
-    (parts, Json(Failure { error })).into_response()
+    let failure = failure_in(parts.status, body).await;
+    (parts, Json(failure)).into_response()
 }

@@ -1,29 +1,28 @@
 //! Jobs.
 
-use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use serde::Deserialize;
 use utoipa::IntoParams;
-use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use super::Need::{Tester, Viewer};
 use super::runs::{RunPath, RunView, view, views};
-use super::{App, Caller, Reply};
+use super::{App, Caller, Json, Reply, Routes};
 use crate::job::{JobStatus, StartWish};
 
-pub(super) fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new()
-        .routes(routes!(list_jobs))
-        .routes(routes!(start_job))
-        .routes(routes!(pause, resume))
-        .routes(routes!(rerun))
+pub(super) fn routes(all: Routes) -> Routes {
+    all.api(Viewer, routes!(list_jobs))
+        .api(Tester, routes!(start_job))
+        .api(Tester, routes!(pause_job))
+        .api(Tester, routes!(resume_job))
+        .api(Tester, routes!(rerun))
 }
 
 /// The lab's jobs, with their problems
 #[utoipa::path(get, path = "/jobs", responses((status = OK, body = Vec<JobStatus>)))]
 async fn list_jobs(State(app): State<App>) -> Reply<Json<Vec<JobStatus>>> {
-    Ok(Json(app.runs.job_statuses().await?))
+    Ok(Json(app.runs.job_statuses(None).await?))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -46,14 +45,16 @@ async fn start_job(
 
 /// Stop a job from starting runs
 #[utoipa::path(put, path = "/jobs/{job}/pause", params(JobPath), responses((status = NO_CONTENT)))]
-async fn pause(State(app): State<App>, caller: Caller, Path(at): Path<JobPath>) -> Reply<StatusCode> {
+async fn pause_job(State(app): State<App>, caller: Caller, Path(at): Path<JobPath>) -> Reply<StatusCode> {
+    caller.may_steer(&at.job)?;
     app.runs.pause(&at.job, Some(&caller.user)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// Resume a job, and start it for the newest of what has changed meanwhile
 #[utoipa::path(delete, path = "/jobs/{job}/pause", params(JobPath), responses((status = NO_CONTENT)))]
-async fn resume(State(app): State<App>, Path(at): Path<JobPath>) -> Reply<StatusCode> {
+async fn resume_job(State(app): State<App>, caller: Caller, Path(at): Path<JobPath>) -> Reply<StatusCode> {
+    caller.may_steer(&at.job)?;
     app.runs.pause(&at.job, None).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -2,15 +2,14 @@
 
 use std::time::Duration;
 
-use axum::Json;
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
-use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::{App, Caller, Reply};
+use super::Need::{Tester, Viewer};
+use super::{App, Caller, Json, Noted, Reply, Routes};
 use crate::ids::{BenchId, LeaseId};
 use crate::moment::Moment;
 use crate::pool::{BuildStep, LeaseRequest, Pool, Waiting};
@@ -19,14 +18,15 @@ use crate::units::Span;
 
 const LONGEST_POLL: Duration = Duration::from_secs(60);
 
-pub(super) fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new()
-        .routes(routes!(create_lease, list_leases))
-        .routes(routes!(show_lease, release))
-        .routes(routes!(extend))
-        .routes(routes!(share))
-        .routes(routes!(unshare))
-        .routes(routes!(waiting_steps))
+pub(super) fn routes(all: Routes) -> Routes {
+    all.api(Tester, routes!(create_lease))
+        .api(Viewer, routes!(list_leases))
+        .api(Viewer, routes!(show_lease))
+        .api(Tester, routes!(release))
+        .api(Tester, routes!(extend))
+        .api(Tester, routes!(share))
+        .api(Tester, routes!(unshare))
+        .api(Viewer, routes!(waiting_steps))
 }
 
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -199,9 +199,11 @@ pub(super) fn view(pool: &Pool, lease: Lease) -> LeaseView {
 async fn create_lease(
     State(app): State<App>,
     caller: Caller,
+    note: Noted,
     Json(wish): Json<LeaseWish>,
 ) -> Reply<(StatusCode, Json<LeaseView>)> {
     let lease = app.pool.lease(&caller, wish.request(&app.pool)?).await?;
+    note.add(format_args!("{} {}", lease.id, lease.slots[0].role));
     Ok((StatusCode::CREATED, Json(view(&app.pool, lease))))
 }
 
@@ -278,9 +280,13 @@ async fn share(
     State(app): State<App>,
     caller: Caller,
     Path(reference): Path<String>,
+    note: Noted,
     Json(wish): Json<ShareWish>,
 ) -> Reply<Json<LeaseView>> {
-    Ok(Json(view(&app.pool, app.pool.share(&caller, &reference, &wish.user).await?)))
+    // Accounts' names are in lower case, however people write them.
+    let user = app.pool.store.account(&wish.user.to_lowercase()).await?.map_or(wish.user, |account| account.name);
+    note.add(&user);
+    Ok(Json(view(&app.pool, app.pool.share(&caller, &reference, &user).await?)))
 }
 
 /// End a share, and close every connection to the lease's benches

@@ -1,37 +1,48 @@
-//! The REST API: a thin front to [`crate::pool`] and [`crate::job`].
+//! The REST API and the pages: thin fronts to [`crate::people`], [`crate::job`] and [`crate::pool`].
 
 pub mod access;
+pub mod accounts;
 mod badges;
 pub mod benches;
 mod client;
 mod commits;
 mod error;
+pub mod files;
+mod guard;
 pub mod jobs;
 pub mod leases;
 pub mod outbox;
+mod pages;
 pub mod pools;
 pub mod power;
 mod roles;
 pub mod runs;
 pub mod server;
+mod sites;
 mod ssh;
+mod terminal;
+mod tls;
+mod visitor;
 
 use std::sync::Arc;
 
-use axum::http::{StatusCode, header};
+use axum::Router;
+use axum::http::{HeaderValue, header};
 use axum::middleware;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use axum::{Json, Router};
+use utoipa::openapi::extensions::ExtensionsBuilder;
+use utoipa::openapi::path::{Operation, PathItem};
 use utoipa::openapi::security::{HttpAuthScheme, HttpBuilder, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{ContentBuilder, Ref, ResponseBuilder};
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::job::Runs;
+use crate::people::People;
 use crate::pool::Pool;
-use access::{Admin, Caller};
-use error::Error;
 pub use error::Failure;
+use error::{Error, Json};
+use guard::{Caller, Need, Noted, Routes};
 
 pub const API: &str = "/api/v1";
 
@@ -39,6 +50,7 @@ pub const API: &str = "/api/v1";
 struct App {
     pool: Arc<Pool>,
     runs: Arc<Runs>,
+    people: Arc<People>,
 }
 
 type Reply<T> = Result<T, Error>;
@@ -51,37 +63,48 @@ type Reply<T> = Result<T, Error>;
 struct Document;
 
 fn router(app: App) -> Router {
-    let api = OpenApiRouter::new()
-        .merge(pools::routes())
-        .merge(client::routes())
-        .merge(roles::routes())
-        .merge(commits::routes())
-        .merge(leases::routes())
-        .merge(benches::routes())
-        .merge(ssh::routes())
-        .merge(outbox::routes())
-        .merge(badges::routes())
-        .merge(power::routes())
-        .merge(runs::routes())
-        .merge(jobs::routes())
-        .merge(access::routes());
+    let parts = [
+        access::routes,
+        accounts::routes,
+        badges::routes,
+        benches::routes,
+        client::routes,
+        commits::routes,
+        files::routes,
+        jobs::routes,
+        leases::routes,
+        outbox::routes,
+        pages::routes,
+        pools::routes,
+        power::routes,
+        roles::routes,
+        runs::routes,
+        sites::routes,
+        ssh::routes,
+        terminal::routes,
+    ];
+    let Routes { api, others, pages, .. } = parts.iter().fold(Routes::new(app.clone()), |all, add| add(all));
     let (api, mut document) =
         OpenApiRouter::with_openapi(<Document as utoipa::OpenApi>::openapi()).nest(API, api).split_for_parts();
     complete(&mut document);
+    document.extensions = Some(ExtensionsBuilder::new().add("x-pages", serde_json::json!(pages)).build());
     let document = Arc::new(document);
-    api.route_layer(middleware::from_fn_with_state(app.clone(), access::authenticate))
-        .route("/hooks/{forge}", axum::routing::post(commits::hook))
+    api.merge(others)
         .route(&format!("{API}/openapi.json"), get(async move || Json(document)))
         .route("/healthz", get("ok\n"))
-        .route("/badges/{file}", get(badges::public))
-        .fallback(async |uri: axum::http::Uri| {
-            Error::new(
-                StatusCode::NOT_FOUND,
-                format!("there is nothing at {}; {API}/openapi.json describes the API", uri.path()),
-            )
-        })
+        .fallback(pages::nowhere)
         .layer(middleware::map_response(error::as_json))
+        .layer(middleware::from_fn_with_state(app.clone(), sites::divert))
         .with_state(app)
+}
+
+fn operations(path: &mut PathItem) -> impl Iterator<Item = &mut Operation> {
+    [&mut path.get, &mut path.put, &mut path.post, &mut path.delete].into_iter().flatten()
+}
+
+/// How the API spells a state.
+pub fn word(state: impl serde::Serialize) -> String {
+    serde_json::json!(state).as_str().unwrap_or_default().into()
 }
 
 /// Adds what every operation has in common: the token, and the shape of errors.
@@ -94,10 +117,8 @@ fn complete(document: &mut utoipa::openapi::OpenApi) {
         .description("What went wrong, and what to do")
         .content("application/json", content)
         .build();
-    for path in document.paths.paths.values_mut() {
-        for operation in [&mut path.get, &mut path.put, &mut path.post, &mut path.delete].into_iter().flatten() {
-            operation.responses.responses.insert("default".into(), failure.clone().into());
-        }
+    for operation in document.paths.paths.values_mut().flat_map(operations) {
+        operation.responses.responses.insert("default".into(), failure.clone().into());
     }
 }
 
@@ -109,6 +130,15 @@ fn download(content_type: &'static str, body: axum::body::Body) -> Response {
         (header::CONTENT_SECURITY_POLICY, "sandbox"),
     ];
     (headers, body).into_response()
+}
+
+/// Has a browser save the response under the last part of `path`.
+fn save_as(path: &str, mut response: Response) -> Response {
+    let name = path.rsplit('/').next().unwrap_or_default();
+    let name = form_urlencoded::byte_serialize(name.as_bytes()).collect::<String>().replace('+', "%20");
+    let disposition = HeaderValue::try_from(format!("attachment; filename*=UTF-8''{name}"));
+    response.headers_mut().extend(disposition.map(|value| (header::CONTENT_DISPOSITION, value)));
+    response
 }
 
 async fn download_file(content_type: &'static str, path: &std::path::Path) -> Reply<Response> {

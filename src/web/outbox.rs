@@ -1,25 +1,23 @@
 //! The outbox. It names people's addresses, so it is for admins.
 
-use axum::Json;
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
-use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::{Admin, App, Reply};
+use super::Need::Admin;
+use super::{App, Json, Reply, Routes};
 use crate::ids::MessageId;
 use crate::moment::Moment;
 use crate::pool::Refusal;
 use crate::store::{Message, MessageState};
 
-pub(super) fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new()
-        .routes(routes!(list_messages))
-        .routes(routes!(show_message))
-        .routes(routes!(retry_message))
-        .routes(routes!(test_destination))
+pub(super) fn routes(all: Routes) -> Routes {
+    all.api(Admin, routes!(list_messages))
+        .api(Admin, routes!(show_message))
+        .api(Admin, routes!(retry_message))
+        .api(Admin, routes!(test_destination))
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -56,11 +54,7 @@ pub struct MessageFilter {
 
 /// The messages of the last 7 days, newest first
 #[utoipa::path(get, path = "/outbox", params(MessageFilter), responses((status = OK, body = Vec<MessageView>)))]
-async fn list_messages(
-    State(app): State<App>,
-    _: Admin,
-    Query(filter): Query<MessageFilter>,
-) -> Reply<Json<Vec<MessageView>>> {
+async fn list_messages(State(app): State<App>, Query(filter): Query<MessageFilter>) -> Reply<Json<Vec<MessageView>>> {
     let messages =
         app.pool.store.messages(filter.undelivered == Some(true), filter.limit.unwrap_or(50).min(1000)).await?;
     Ok(Json(messages.into_iter().map(Into::into).collect()))
@@ -73,13 +67,13 @@ async fn view(app: &App, id: MessageId) -> Reply<MessageView> {
 
 /// One message
 #[utoipa::path(get, path = "/outbox/{message}", params(("message" = MessageId, Path)), responses((status = OK, body = MessageView)))]
-async fn show_message(State(app): State<App>, _: Admin, Path(id): Path<MessageId>) -> Reply<Json<MessageView>> {
+async fn show_message(State(app): State<App>, Path(id): Path<MessageId>) -> Reply<Json<MessageView>> {
     Ok(Json(view(&app, id).await?))
 }
 
 /// Try a message that waits or was given up, now
 #[utoipa::path(post, path = "/outbox/{message}/retry", params(("message" = MessageId, Path)), responses((status = OK, body = MessageView)))]
-async fn retry_message(State(app): State<App>, _: Admin, Path(id): Path<MessageId>) -> Reply<Json<MessageView>> {
+async fn retry_message(State(app): State<App>, Path(id): Path<MessageId>) -> Reply<Json<MessageView>> {
     let before = view(&app, id).await?;
     if !app.pool.store.retry_message(id).await? {
         Err(Refusal::Conflict(format!("message {id} has been sent, or replaced by a newer one")))?;
@@ -92,7 +86,6 @@ async fn retry_message(State(app): State<App>, _: Admin, Path(id): Path<MessageI
 #[utoipa::path(post, path = "/destinations/{name}/test", params(("name" = String, Path)), responses((status = CREATED, body = Vec<MessageId>)))]
 async fn test_destination(
     State(app): State<App>,
-    _: Admin,
     Path(name): Path<String>,
 ) -> Reply<(StatusCode, Json<Vec<MessageId>>)> {
     Ok((StatusCode::CREATED, Json(app.runs.test_destination(&name).await?)))

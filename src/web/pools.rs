@@ -2,27 +2,26 @@
 
 use std::time::Duration;
 
-use axum::Json;
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use axum::response::Response;
-use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::{Admin, App, Reply, TEXT, download_file};
+use super::Need::{Admin, Tester, Viewer};
+use super::{App, Json, Reply, Routes, TEXT, download_file};
 use crate::pool::{LabStatus, PoolStatus, ProviderStatus, Usage};
 use crate::units::Span;
 
-pub(super) fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new()
-        .routes(routes!(list_pools))
-        .routes(routes!(rebuild))
-        .routes(routes!(build_log))
-        .routes(routes!(providers))
-        .routes(routes!(usage))
-        .routes(routes!(drain, undrain))
-        .routes(routes!(lab))
-        .routes(routes!(fetch_lab))
+pub(super) fn routes(all: Routes) -> Routes {
+    all.api(Viewer, routes!(list_pools))
+        .api(Admin, routes!(rebuild))
+        .api(Viewer, routes!(build_log))
+        .api(Viewer, routes!(providers))
+        .api(Viewer, routes!(usage))
+        .api(Admin, routes!(drain))
+        .api(Admin, routes!(undrain))
+        .api(Viewer, routes!(lab))
+        .unaudited(Tester, routes!(fetch_lab))
 }
 
 /// Every role's pool
@@ -33,7 +32,7 @@ async fn list_pools(State(app): State<App>) -> Reply<Json<Vec<PoolStatus>>> {
 
 /// Build a role anew, while its present snapshot keeps serving
 #[utoipa::path(post, path = "/pools/{role}/rebuild", params(("role" = String, Path)), responses((status = ACCEPTED)))]
-async fn rebuild(State(app): State<App>, _: Admin, Path(role): Path<String>) -> Reply<StatusCode> {
+async fn rebuild(State(app): State<App>, Path(role): Path<String>) -> Reply<StatusCode> {
     app.pool.rebuild(&role).await?;
     Ok(StatusCode::ACCEPTED)
 }
@@ -65,14 +64,14 @@ async fn usage(State(app): State<App>, Query(period): Query<Period>) -> Reply<Js
 
 /// Empty a provider: its idle benches go, no new ones come, and its leases run out
 #[utoipa::path(put, path = "/providers/{provider}/drain", params(("provider" = String, Path)), responses((status = NO_CONTENT)))]
-async fn drain(State(app): State<App>, _: Admin, Path(provider): Path<String>) -> Reply<StatusCode> {
+async fn drain(State(app): State<App>, Path(provider): Path<String>) -> Reply<StatusCode> {
     app.pool.drain(&provider, true).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// Let a provider take benches again
 #[utoipa::path(delete, path = "/providers/{provider}/drain", params(("provider" = String, Path)), responses((status = NO_CONTENT)))]
-async fn undrain(State(app): State<App>, _: Admin, Path(provider): Path<String>) -> Reply<StatusCode> {
+async fn undrain(State(app): State<App>, Path(provider): Path<String>) -> Reply<StatusCode> {
     app.pool.drain(&provider, false).await?;
     Ok(StatusCode::NO_CONTENT)
 }

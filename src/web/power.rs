@@ -1,20 +1,19 @@
 //! A leased bench as a whole: its power, its replacement, its console.
 
-use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use super::Need::Tester;
 use super::leases::{LeaseView, view};
-use super::{App, Caller, Reply, TEXT, download};
+use super::{App, Caller, Json, Noted, Reply, Routes, TEXT, download};
 use crate::pool::Change;
 
-pub(super) fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new().routes(routes!(change_bench)).routes(routes!(console))
+pub(super) fn routes(all: Routes) -> Routes {
+    all.api(Tester, routes!(change_bench)).api(Tester, routes!(console))
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -31,8 +30,10 @@ async fn change_bench(
     State(app): State<App>,
     caller: Caller,
     Path(bench): Path<String>,
+    note: Noted,
     Json(wish): Json<ChangeWish>,
 ) -> Reply<(StatusCode, Json<LeaseView>)> {
+    note.add(super::word(wish.change));
     Ok((StatusCode::ACCEPTED, Json(view(&app.pool, app.pool.change(&caller, &bench, wish.change).await?))))
 }
 

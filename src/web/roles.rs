@@ -1,21 +1,19 @@
 //! Roles as the lab defines them, and their versions.
 
-use axum::Json;
 use axum::extract::{Path, State};
-use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::{App, Reply};
+use super::Need::Viewer;
+use super::{App, Json, Reply, Routes};
 use crate::ids::SnapshotId;
 use crate::lab::Explanation;
 use crate::pool::{BuildStep, FileDifference, Refusal, RoleVersion};
 
-pub(super) fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new()
-        .routes(routes!(explain_role))
-        .routes(routes!(role_versions))
-        .routes(routes!(role_difference))
-        .routes(routes!(build_steps))
+pub(super) fn routes(all: Routes) -> Routes {
+    all.api(Viewer, routes!(explain_role))
+        .api(Viewer, routes!(role_versions))
+        .api(Viewer, routes!(role_difference))
+        .api(Viewer, routes!(build_steps))
 }
 
 /// A role's recipes in the order in which they run, and its attributes with where each was set

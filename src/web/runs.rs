@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
@@ -11,33 +10,36 @@ use benchyard_agent::frame::{self, Kind};
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncBufReadExt;
 use utoipa::{IntoParams, ToSchema};
-use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::leases::LeasedBench;
-use super::{App, BYTES, Caller, Reply, TEXT, download, download_file, reader};
+use super::Need::{Tester, Viewer};
+use super::leases::{self, LeaseView, LeasedBench};
+use super::{App, BYTES, Caller, Json, Noted, Reply, Routes, TEXT, download, download_file, reader, save_as};
 use crate::ids::{LeaseId, RunId};
-use crate::job::{Cause, Order, RunFile, RunRequest, StepView, Summary, TestOutcome};
+use crate::job::{Cause, Excerpt, Order, RunFile, RunRequest, StepView, Stretch, Summary, TestOutcome};
 use crate::lab::cell_label;
 use crate::moment::Moment;
 use crate::pool::{Refusal, Waiting};
 use crate::results::{Counts, Outcome};
-use crate::store::{Blob, LeaseState, Run, RunState, Slot, Snapshot};
+use crate::store::{Blob, LeaseState, Run, RunFilter, RunState, Slot, Snapshot};
 use crate::units::Span;
 
-pub(super) fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new()
-        .routes(routes!(create_run, list_runs))
-        .routes(routes!(show_run))
-        .routes(routes!(upload))
-        .routes(routes!(heartbeat))
-        .routes(routes!(cancel))
-        .routes(routes!(run_log))
-        .routes(routes!(tests))
-        .routes(routes!(junit))
-        .routes(routes!(environment))
-        .routes(routes!(files))
-        .routes(routes!(file))
+pub(super) fn routes(all: Routes) -> Routes {
+    all.api(Tester, routes!(create_run))
+        .api(Viewer, routes!(list_runs))
+        .api(Viewer, routes!(show_run))
+        .unaudited(Tester, routes!(upload))
+        .unaudited(Tester, routes!(heartbeat))
+        .api(Tester, routes!(cancel))
+        .api(Viewer, routes!(run_log))
+        .api(Viewer, routes!(tests))
+        .api(Viewer, routes!(junit))
+        .api(Viewer, routes!(environment))
+        .api(Viewer, routes!(files))
+        .api(Viewer, routes!(file))
+        .api(Viewer, routes!(excerpt))
+        .api(Tester, routes!(enter_kept_bench))
+        .api(Tester, routes!(lease_like_run))
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -151,9 +153,12 @@ pub(super) struct RunPath {
 async fn create_run(
     State(app): State<App>,
     caller: Caller,
+    note: Noted,
     Json(request): Json<RunRequest>,
 ) -> Reply<(StatusCode, Json<RunView>)> {
-    Ok((StatusCode::CREATED, view(&app, app.runs.submit(&caller, request).await?).await?))
+    let run = app.runs.submit(&caller, request).await?;
+    note.add(run.id);
+    Ok((StatusCode::CREATED, view(&app, run).await?))
 }
 
 #[derive(Debug, Serialize, Deserialize, IntoParams)]
@@ -163,6 +168,7 @@ pub struct Page {
     pub job: Option<String>,
     /// Default 50, at most 1,000.
     pub limit: Option<u32>,
+    pub state: Option<RunState>,
     /// The last run of the page before.
     pub before: Option<RunId>,
 }
@@ -173,7 +179,8 @@ async fn list_runs(State(app): State<App>, Query(page): Query<Page>) -> Reply<Js
     if let Some(before) = page.before {
         app.runs.get(before).await?;
     }
-    let runs = app.pool.store.runs(page.job.as_deref(), page.before, page.limit.unwrap_or(50).min(1000)).await?;
+    let filter = RunFilter { job: page.job.as_deref(), state: page.state, before: page.before };
+    let runs = app.pool.store.runs(filter, page.limit.unwrap_or(50).min(1000)).await?;
     // A job that has left the lab keeps its runs.
     if let Some(job) = page
         .job
@@ -242,6 +249,46 @@ async fn run_log(State(app): State<App>, Path(at): Path<RunPath>, Query(wish): Q
     Ok(download(TEXT, Body::from_stream(text)))
 }
 
+/// One of the three, as an offset that an excerpt or a step gave.
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+struct ExcerptWish {
+    from: Option<u64>,
+    before: Option<u64>,
+    /// Like `from`, but waits for output, and skips to the end if that is far ahead. The default is 0.
+    following: Option<u64>,
+}
+
+/// About 64 KiB of a run's output, with its colours
+#[utoipa::path(get, path = "/runs/{run}/excerpt", params(RunPath, ExcerptWish), responses((status = OK, body = Excerpt)))]
+async fn excerpt(
+    State(app): State<App>,
+    Path(at): Path<RunPath>,
+    Query(wish): Query<ExcerptWish>,
+) -> Reply<Json<Excerpt>> {
+    let stretch = wish.from.map(Stretch::From).or(wish.before.map(Stretch::Before));
+    Ok(Json(app.runs.excerpt(at.run, stretch.unwrap_or(Stretch::Following(wish.following.unwrap_or(0)))).await?))
+}
+
+/// Get at the bench that a run has kept
+#[utoipa::path(post, path = "/runs/{run}/kept", params(RunPath), responses((status = OK, body = LeaseView)))]
+async fn enter_kept_bench(State(app): State<App>, caller: Caller, Path(at): Path<RunPath>) -> Reply<Json<LeaseView>> {
+    Ok(Json(leases::view(&app.pool, app.runs.enter_kept(&caller, at.run).await?)))
+}
+
+/// Lease clean benches of the roles, image and version that a run had
+#[utoipa::path(post, path = "/runs/{run}/fresh", params(RunPath), responses((status = CREATED, body = LeaseView)))]
+async fn lease_like_run(
+    State(app): State<App>,
+    caller: Caller,
+    note: Noted,
+    Path(at): Path<RunPath>,
+) -> Reply<(StatusCode, Json<LeaseView>)> {
+    let lease = app.runs.lease_like(&caller, at.run).await?;
+    note.add(lease.id);
+    Ok((StatusCode::CREATED, Json(leases::view(&app.pool, lease))))
+}
+
 #[derive(Debug, Serialize, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 pub struct TestFilter {
@@ -306,5 +353,19 @@ pub struct FileWish {
 #[utoipa::path(get, path = "/runs/{run}/file", params(RunPath, FileWish), responses((status = OK, content_type = BYTES)))]
 async fn file(State(app): State<App>, Path(at): Path<RunPath>, Query(wish): Query<FileWish>) -> Reply<Response> {
     app.runs.still_has(at.run, Blob::Files).await?;
-    download_file(BYTES, &app.runs.folders.file(at.run, &wish.path)?).await
+    let shown_as = shown_as(&wish.path);
+    let response = download_file(shown_as.unwrap_or(BYTES), &app.runs.folders.file(at.run, &wish.path)?).await?;
+    Ok(if shown_as.is_some() { response } else { save_as(&wish.path, response) })
+}
+
+/// The type of a file that a browser can show without running any of it.
+pub(super) fn shown_as(path: &str) -> Option<&'static str> {
+    Some(match path.rsplit_once('.')?.1.to_ascii_lowercase().as_str() {
+        "png" => "image/png",
+        "jpg" | "jpeg" => "image/jpeg",
+        "gif" => "image/gif",
+        "webp" => "image/webp",
+        "txt" | "log" | "xml" | "json" | "tap" | "trx" => TEXT,
+        _ => return None,
+    })
 }

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::net::SocketAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -13,13 +14,14 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use super::access::FIRST_TOKEN;
-use super::{App, router};
+use super::accounts::link_to;
+use super::{App, router, tls};
 use crate::job::Runs;
 use crate::moment::Moment;
+use crate::people::{FIRST_ADMIN, People};
 use crate::pool::Pool;
 use crate::settings::Settings;
-use crate::store::{Priority, Store, Token};
+use crate::store::{Access, Store, Token};
 
 /// How long open requests may take to finish at shutdown. Clients attach again afterwards.
 const DRAIN: Duration = Duration::from_secs(2);
@@ -62,9 +64,10 @@ async fn ensure_admin_token(store: &Store, data: &Path) -> Result<()> {
     {
         return Ok(());
     }
-    let name = FIRST_TOKEN.to_owned();
+    let name = FIRST_ADMIN.to_owned();
     store.revoke_token(&name).await?;
-    let token = Token { user: name.clone(), name, admin: true, priority: Priority::Normal, created_at: Moment::now() };
+    let token =
+        Token { user: name.clone(), name, access: Access::Admin, created_at: Moment::now(), ..Token::default() };
     let token = store.add_token(&token).await?.context("another server has just written the admin token")?;
     // A temporary file has mode 0600.
     let mut file = tempfile::NamedTempFile::new_in(data)?;
@@ -83,6 +86,7 @@ pub async fn serve(settings: Settings) -> Result<()> {
         rustix::process::Rlimit { current: limit.maximum, ..limit },
     )?;
 
+    let tls = settings.web.tls.as_ref().map(tls::acceptor).transpose()?;
     let data = Data::open(&settings.data).await?;
     let listener = tokio::net::TcpListener::bind(settings.listen).await;
     let listener =
@@ -92,15 +96,36 @@ pub async fn serve(settings: Settings) -> Result<()> {
     let pool = Pool::open(Arc::new(settings), data.store.clone(), stopping.clone()).await?;
     let runs = Runs::open(pool.clone()).await?;
 
+    let people = Arc::new(People::new(data.store.clone(), pool.settings.clone()));
+    pool.spawn({
+        let people = people.clone();
+        async move { people.write_audit_for_ever().await }
+    });
+
     let address = listener.local_addr()?;
-    info!(installation = %data.store.installation().await?, "listening on http://{address}");
-    if !address.ip().is_loopback() {
-        warn!("tokens cross the network in the clear unless a proxy in front of this server adds TLS");
+    let origin = format!("http{}://{address}", if tls.is_some() { "s" } else { "" });
+    if let Some(secret) = people.welcome().await? {
+        info!("sign in once at {}", link_to(&pool.settings, &origin.parse()?, &secret));
     }
-    let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
-    let http = axum::serve(listener, router(App { pool: pool.clone(), runs }))
-        .with_graceful_shutdown(stopping.clone().cancelled_owned());
-    let (http, pools) = (tokio::spawn(http.into_future()), tokio::spawn(pool.run()));
+    info!(installation = %data.store.installation().await?, "listening on {origin}");
+    if !address.ip().is_loopback() && tls.is_none() {
+        warn!("passwords and tokens cross the network in the clear, unless a proxy in front or `web.tls` adds TLS");
+    }
+    let routes = router(App { pool: pool.clone(), runs, people: people.clone() })
+        .into_make_service_with_connect_info::<SocketAddr>();
+    let stopped = stopping.clone().cancelled_owned();
+    let http = match tls {
+        Some(tls) => {
+            let listener =
+                tls_listener::TlsListener::new(tls, listener).tap_io(|stream| _ = stream.get_ref().0.set_nodelay(true));
+            tokio::spawn(axum::serve(listener, routes).with_graceful_shutdown(stopped).into_future())
+        }
+        None => {
+            let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
+            tokio::spawn(axum::serve(listener, routes).with_graceful_shutdown(stopped).into_future())
+        }
+    };
+    let pools = tokio::spawn(pool.run());
     tokio::select! {
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
@@ -108,6 +133,8 @@ pub async fn serve(settings: Settings) -> Result<()> {
     info!("stopping; benches and their commands keep running (`benchyard purge` removes them)");
     stopping.cancel();
     pools.await?;
-    _ = tokio::time::timeout(DRAIN, async { tokio::join!(http, data.store.close()) }).await;
+    _ = tokio::time::timeout(DRAIN, http).await;
+    people.write_audit().await?;
+    _ = tokio::time::timeout(DRAIN, data.store.close()).await;
     Ok(())
 }

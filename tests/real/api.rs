@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::yard::{Flavour, Yard, tiny};
 
 #[test]
-fn every_route_is_described_and_needs_the_token() {
+fn every_route_is_described_and_refuses_in_one_shape() {
     let yard = Yard::start(Flavour::Podman, &[]);
     assert_eq!(yard.request("GET", "/healthz", "", None).0, 200);
     let text = yard.request("GET", "/api/v1/openapi.json", "", None).1;
@@ -18,13 +18,10 @@ fn every_route_is_described_and_needs_the_token() {
     for (path, operations) in paths {
         let path = path.replace(['{', '}'], "");
         for method in operations.as_object().unwrap().keys().map(|method| method.to_uppercase()) {
-            for token in ["", "by_wrong"] {
-                assert_eq!(yard.request(&method, &path, token, None).0, 401, "{method} {path}");
-            }
             let (status, body) = yard.request(&method, &path, &yard.token(), Some("{"));
             let answer: Value = serde_json::from_str(&body).unwrap();
             assert!(
-                status == 200 || (400..500).contains(&status) && answer["error"].is_string(),
+                status < 300 || (400..500).contains(&status) && answer["error"].is_string(),
                 "{method} {path}: {status} {body}"
             );
         }

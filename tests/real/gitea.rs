@@ -10,16 +10,16 @@ use crate::commits::{SECRET, STEPS, Work, output_of, run_of, watching};
 use crate::support::{Running, run, until};
 use crate::yard::{Flavour, Yard, tiny};
 
-const PASSWORD: &str = "a-long-password";
+pub const PASSWORD: &str = "a-long-password";
 
-struct Gitea {
-    address: String,
+pub struct Gitea {
+    pub address: String,
     _server: Running,
     dir: tempfile::TempDir,
 }
 
 impl Gitea {
-    fn start() -> Gitea {
+    pub fn start() -> Gitea {
         let dir = tempfile::tempdir().unwrap();
         let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
         let settings = format!(
@@ -27,7 +27,7 @@ impl Gitea {
             [database]\nDB_TYPE = sqlite3\nSQLITE_JOURNAL_MODE = WAL\nSQLITE_TIMEOUT = 20000
             [security]\nINSTALL_LOCK = true\nPASSWORD_HASH_ALGO = pbkdf2_v1
             [webhook]\nALLOWED_HOST_LIST = loopback\n[cron.update_checker]\nENABLED = false
-            [oauth2]\nENABLED = false\n[actions]\nENABLED = false\n[indexer]\nISSUE_INDEXER_TYPE = db
+            [oauth2]\nJWT_SIGNING_ALGORITHM = RS256\n[actions]\nENABLED = false\n[indexer]\nISSUE_INDEXER_TYPE = db
             [queue]\nTYPE = channel\n[log]\nLEVEL = Warn\n[log.console]\nSTDERR = true",
             address.port()
         );
@@ -55,7 +55,7 @@ impl Gitea {
     }
 
     /// A GET if there is no body.
-    fn call(&self, user: &str, path: &str, body: Option<Value>) -> Value {
+    pub fn call(&self, user: &str, path: &str, body: Option<Value>) -> Value {
         let mut curl = Command::new("curl");
         curl.args(["-sS", "--fail-with-body", "-H", "Content-Type: application/json"]);
         curl.args(body.iter().flat_map(|body| ["-d".into(), body.to_string()]));

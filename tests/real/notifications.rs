@@ -171,7 +171,7 @@ notify: [qa, chat, qa-mial, {{ to: hook, on: [always] }}]",
     assert_eq!(again.body, unanswered.body);
     assert!(again.accept()["text"].as_str().unwrap().contains("größe &lt;!channel&gt;: 1 != 2"));
     let mail = smtp.mail("shop (region=eu) failed");
-    mail.says(&format!("https://benchyard.example.com/api/v1/runs/{id}\n"))
+    mail.says(&format!("https://benchyard.example.com/runs/{id}\n"))
         .says(&format!("benchyard logs {id}"))
         .says("  cart > größe <!channel>: 1 != 2")
         .says(&format!("Since the last pass, {}:", first["id"].as_str().unwrap()))

@@ -101,7 +101,7 @@ fn an_owner_is_mailed_once_for_each_deadline() {
     };
     yard.by("lease r --name ci").exits(0);
     let owner = yard.by("lease r --name b --personal --json").exits(0).json()["owner"].as_str().unwrap().to_owned();
-    sql(&yard, &format!("INSERT INTO accounts (name, email) VALUES ('{owner}', 'ann@example.com')"));
+    yard.by(&format!("user set {owner} --email ann@example.com")).exits(0);
     approach(&yard);
     let link = format!("https://by.example.com/benches/{}", yard.bench_of("b"));
     assert_eq!(smtp.mail("bench b expires soon").says(&link).says("will be stopped").to, ["ann@example.com"]);

@@ -177,7 +177,7 @@ impl Yard {
             .to_owned();
         // A restarted server must be where its clients expect it.
         let settings = fs::read_to_string(self.path("benchyard.yaml")).unwrap();
-        fs::write(self.path("benchyard.yaml"), settings.replace("127.0.0.1:0", url.trim_start_matches("http://")))
+        fs::write(self.path("benchyard.yaml"), settings.replace("127.0.0.1:0", url.split_once("://").unwrap().1))
             .unwrap();
         let installation = said.split_once("\"installation\":\"").unwrap().1.split('"').next().unwrap();
         (self.prefix, self.url, self.server) = (format!("benchyard-{installation}"), url, Some(server));

@@ -9,14 +9,14 @@ mod tunnel;
 use axum::extract::{Path, Request, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use super::Need::Tester;
 use super::benches::OnBench;
-use super::{App, Error, Reply};
+use super::{App, Error, Reply, Routes};
 
-pub(super) fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new().routes(routes!(connect_ssh))
+pub(super) fn routes(all: Routes) -> Routes {
+    all.api(Tester, routes!(connect_ssh))
 }
 
 /// Turn the connection into an SSH connection to the bench

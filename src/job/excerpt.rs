@@ -1,0 +1,219 @@
+//! A part of a run's log, so that a page can show any place in one of any size.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::path::Path;
+use std::time::Duration;
+
+use anstream::adapter::WinconBytes;
+use anstyle::{Color, Effects, Style};
+use anyhow::Result;
+use benchyard_agent::frame::{HEADER, Kind, MAX_PAYLOAD};
+use serde::Serialize;
+
+use super::Runs;
+use crate::ids::RunId;
+use crate::store::Blob;
+
+/// An excerpt ends with the frame that passes this.
+const SIZE: u64 = 64 << 10;
+/// A reader who follows the end and falls further behind skips ahead.
+const MAX_LAG: u64 = 4 * SIZE;
+const LONGEST_POLL: Duration = Duration::from_secs(25);
+
+/// Offsets are those of frames, as an excerpt or a step gives them.
+#[derive(Clone, Copy)]
+pub enum Stretch {
+    From(u64),
+    Before(u64),
+    /// From here, or else the end if that is far ahead. Waits for output.
+    Following(u64),
+}
+
+#[derive(Debug, Default, PartialEq, Serialize, utoipa::ToSchema)]
+pub struct Excerpt {
+    pub start: u64,
+    pub end: u64,
+    /// Of the whole log so far.
+    pub length: u64,
+    /// The log grows no more.
+    pub complete: bool,
+    /// Each piece of text with its looks: any of `bold`, `dim`, `italic`, `underline`, `fg0` to
+    /// `fg15`, and `bg0` to `bg15`.
+    pub pieces: Vec<(String, String)>,
+}
+
+/// The nearest of the sixteen basic colours, which a theme can keep readable.
+fn basic(colour: Color) -> u8 {
+    let rgb = |levels: [u8; 3]| {
+        let brightest = levels.into_iter().max().unwrap_or(0);
+        (0..).zip(levels).map(|(bit, level)| u8::from(level > brightest / 3 * 2) << bit).sum()
+    };
+    match colour {
+        Color::Ansi(basic) => anstyle::Ansi256Color::from_ansi(basic).0,
+        Color::Ansi256(anstyle::Ansi256Color(index @ ..16)) => index,
+        Color::Ansi256(anstyle::Ansi256Color(index @ ..232)) => {
+            rgb([36, 6, 1].map(|place| (index - 16) / place % 6 * 51))
+        }
+        Color::Ansi256(_) => 7,
+        Color::Rgb(colour) => rgb([colour.0, colour.1, colour.2]),
+    }
+}
+
+fn looks(style: Style) -> String {
+    let effects = [
+        (Effects::BOLD, "bold"),
+        (Effects::DIMMED, "dim"),
+        (Effects::ITALIC, "italic"),
+        (Effects::UNDERLINE, "underline"),
+    ];
+    let effects = effects.into_iter().filter(|(effect, _)| style.get_effects().contains(*effect));
+    let colours = [("fg", style.get_fg_color()), ("bg", style.get_bg_color())];
+    let colours = colours.into_iter().filter_map(|(side, colour)| Some(format!("{side}{}", basic(colour?))));
+    effects.map(|(_, word)| word.to_owned()).chain(colours).collect::<Vec<_>>().join(" ")
+}
+
+struct Frames {
+    file: BufReader<File>,
+    at: u64,
+    length: u64,
+}
+
+impl Frames {
+    fn seek(&mut self, to: u64) -> io::Result<()> {
+        self.at = self.file.seek(SeekFrom::Start(to))?;
+        Ok(())
+    }
+
+    /// The kind and the size of the next frame, if all of it is there.
+    fn header(&mut self) -> io::Result<Option<(u8, u32)>> {
+        let mut header = [0; HEADER];
+        if self.at + HEADER as u64 > self.length {
+            return Ok(None);
+        }
+        self.file.read_exact(&mut header)?;
+        let [kind, size @ ..] = header;
+        let size = u32::from_be_bytes(size);
+        let end = self.at + HEADER as u64 + u64::from(size);
+        if end > self.length || size as usize > MAX_PAYLOAD {
+            return Ok(None);
+        }
+        self.at = end;
+        Ok(Some((kind, size)))
+    }
+
+    /// Frames can only be told apart from the front, so this walks their headers.
+    fn excerpt_start(&mut self, from: u64, before: u64) -> io::Result<u64> {
+        self.seek(from)?;
+        let mut starts = VecDeque::from([from]);
+        while self.at < before {
+            let start = self.at;
+            let Some((_, size)) = self.header()? else { break };
+            self.file.seek_relative(size.into())?;
+            starts.push_back(start);
+            while starts.get(1).is_some_and(|next| self.at - next >= SIZE) {
+                starts.pop_front();
+            }
+        }
+        Ok(starts[0])
+    }
+}
+
+fn read(path: &Path, stretch: Stretch) -> io::Result<Excerpt> {
+    if !path.exists() {
+        return Ok(Excerpt::default());
+    }
+    let file = File::open(path)?;
+    let length = file.metadata()?.len();
+    let mut frames = Frames { file: BufReader::with_capacity(16 << 10, file), at: 0, length };
+    let (start, limit) = match stretch {
+        Stretch::From(from) => (from.min(length), from.saturating_add(SIZE)),
+        Stretch::Before(before) => (frames.excerpt_start(0, before)?, before),
+        Stretch::Following(from) if length.saturating_sub(from) > MAX_LAG => {
+            (frames.excerpt_start(from, length)?, length)
+        }
+        Stretch::Following(from) => (from.min(length), length),
+    };
+    frames.seek(start)?;
+    let mut text = Vec::new();
+    while frames.at < limit {
+        let Some((kind, size)) = frames.header()? else { break };
+        match kind == Kind::Exit as u8 {
+            true => frames.file.seek_relative(size.into())?,
+            false => _ = frames.file.by_ref().take(size.into()).read_to_end(&mut text)?,
+        }
+    }
+    let pieces = WinconBytes::new().extract_next(&text).map(|(style, text)| (text, looks(style))).collect();
+    Ok(Excerpt { start, end: frames.at, length, complete: false, pieces })
+}
+
+impl Runs {
+    pub async fn excerpt(&self, id: RunId, stretch: Stretch) -> Result<Excerpt> {
+        self.still_has(self.get(id).await?.id, Blob::Log).await?;
+        let mut over = self.live(id).map(|live| live.over.subscribe());
+        let deadline = tokio::time::Instant::now() + LONGEST_POLL;
+        loop {
+            // Looked at before reading, so that no last output is missed.
+            let complete = over.as_mut().is_none_or(|over| *over.borrow_and_update());
+            let path = self.folders.log(id);
+            let excerpt = Excerpt { complete, ..tokio::task::spawn_blocking(move || read(&path, stretch)).await?? };
+            let waits = matches!(stretch, Stretch::Following(_)) && !complete && excerpt.start == excerpt.end;
+            let Some(over) = over.as_mut().filter(|_| waits) else { return Ok(excerpt) };
+            if !matches!(tokio::time::timeout_at(deadline, over.changed()).await, Ok(Ok(()))) {
+                return Ok(excerpt);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use benchyard_agent::frame::encode;
+
+    use super::*;
+
+    fn log(frames: impl Iterator<Item = String>) -> tempfile::NamedTempFile {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let frames: Vec<_> =
+            frames.map(|text| encode(Kind::Stdout, text.as_bytes())).chain([encode(Kind::Exit, b"{}")]).collect();
+        std::fs::write(&file, frames.concat()).unwrap();
+        file
+    }
+
+    #[test]
+    fn excerpts_join_up_in_both_directions() {
+        let lines = || (0..3000).map(|number| format!("{number:0width$}\n", width = number % 400));
+        let (file, whole) = (log(lines()), lines().collect::<String>());
+        let text = |excerpt: &Excerpt| excerpt.pieces.iter().map(|(text, _)| text.as_str()).collect::<String>();
+
+        let (mut at, mut seen) = (0, String::new());
+        while let excerpt = read(file.path(), Stretch::From(at)).unwrap()
+            && excerpt.end > at
+        {
+            (at, seen) = (excerpt.end, seen + &text(&excerpt));
+        }
+        assert!(seen == whole);
+
+        let last = read(file.path(), Stretch::Following(0)).unwrap();
+        assert!(last.end == last.length && last.end - last.start < 2 * SIZE);
+        let (mut at, mut seen) = (last.start, text(&last));
+        while at > 0 {
+            let excerpt = read(file.path(), Stretch::Before(at)).unwrap();
+            (at, seen) = (excerpt.start, text(&excerpt) + &seen);
+        }
+        assert!(seen == whole);
+    }
+
+    #[test]
+    fn colours_become_words_and_other_codes_vanish() {
+        let file = log(["a\x1b[1;3", "1mb\x1b[0m\x1b]0;title\x07\x1b[2K\x1b[38;5;46mc\x1b[0;48;2;0;0;200md"]
+            .map(String::from)
+            .into_iter());
+        let expected = [("a", ""), ("b", "bold fg1"), ("c", "fg2"), ("d", "bg4")];
+        assert_eq!(
+            read(file.path(), Stretch::From(0)).unwrap().pieces,
+            expected.map(|(text, looks)| (text.into(), looks.into()))
+        );
+    }
+}

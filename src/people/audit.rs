@@ -1,0 +1,56 @@
+//! The audit log. Entries are written in batches, so that no hand-over waits for one.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::People;
+use crate::moment::Moment;
+use crate::store::AuditEntry;
+
+const GATHER: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub struct Unwritten {
+    entries: Mutex<Vec<AuditEntry>>,
+    added: Notify,
+    /// Keeps batches in order.
+    writing: tokio::sync::Mutex<()>,
+}
+
+impl People {
+    pub fn record(&self, entry: AuditEntry) {
+        self.unwritten.entries.lock().push(entry);
+        self.unwritten.added.notify_one();
+    }
+
+    pub async fn write_audit(&self) -> Result<()> {
+        let _alone = self.unwritten.writing.lock().await;
+        let batch = self.unwritten.entries.lock().clone();
+        if !batch.is_empty() {
+            let oldest = Moment::now().micros() - i64::try_from(self.settings.web.audit.0.as_micros())?;
+            self.store.add_to_audit(&batch, Moment::from_micros(oldest)).await?;
+            self.unwritten.entries.lock().drain(..batch.len());
+        }
+        Ok(())
+    }
+
+    pub async fn write_audit_for_ever(&self) {
+        loop {
+            self.unwritten.added.notified().await;
+            tokio::time::sleep(GATHER).await;
+            if let Err(error) = self.write_audit().await {
+                tracing::error!("cannot write the audit log: {error:#}");
+                self.unwritten.added.notify_one();
+            }
+        }
+    }
+
+    /// Newest first.
+    pub async fn audit(&self, user: Option<&str>, before: Option<i64>, limit: u32) -> Result<Vec<AuditEntry>> {
+        self.write_audit().await?;
+        self.store.audit(user, before, limit).await
+    }
+}

@@ -1,0 +1,87 @@
+//! The people who sign in.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use sqlx::{query, query_as};
+
+use super::columns::Flag;
+use super::{Access, Store};
+use crate::moment::Moment;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, sqlx::FromRow, utoipa::ToSchema)]
+pub struct Account {
+    pub name: String,
+    /// Where warnings about their benches go.
+    pub email: Option<String>,
+    pub access: Access,
+    /// They can't sign in, and their personal tokens don't work.
+    #[sqlx(try_from = "Flag")]
+    pub disabled: bool,
+    /// Who they are at the OpenID Connect provider.
+    pub subject: Option<String>,
+    /// An argon2 hash.
+    #[serde(skip)]
+    pub password: Option<String>,
+    pub created_at: Moment,
+}
+
+impl Store {
+    /// False if the name or the subject is taken.
+    pub async fn add_account(&self, account: &Account) -> Result<bool> {
+        let insert = query(
+            "INSERT INTO accounts (name, email, access, subject, created_at) VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING",
+        );
+        let insert = insert.bind(&account.name).bind(&account.email).bind(account.access).bind(&account.subject);
+        Ok(insert.bind(account.created_at).execute(&self.writer).await?.rows_affected() == 1)
+    }
+
+    /// Changes what is given. An empty `email` removes it.
+    pub async fn change_account(
+        &self,
+        name: &str,
+        email: Option<&str>,
+        access: Option<Access>,
+        disabled: Option<bool>,
+    ) -> Result<()> {
+        let mut tx = self.begin().await?;
+        let update = query(
+            "UPDATE accounts SET email = NULLIF(COALESCE($2, email), ''), access = COALESCE($3, access), disabled = COALESCE($4, disabled)
+             WHERE name = $1",
+        );
+        update.bind(name).bind(email).bind(access).bind(disabled.map(Flag)).execute(&mut *tx).await?;
+        if disabled == Some(true) {
+            query("DELETE FROM passes WHERE account = $1").bind(name).execute(&mut *tx).await?;
+        }
+        Ok(tx.commit().await?)
+    }
+
+    /// Also ends the account's sessions and links.
+    pub async fn set_password(&self, name: &str, hash: Option<&str>) -> Result<()> {
+        let mut tx = self.begin().await?;
+        query("UPDATE accounts SET password = $2 WHERE name = $1").bind(name).bind(hash).execute(&mut *tx).await?;
+        query("DELETE FROM passes WHERE account = $1").bind(name).execute(&mut *tx).await?;
+        Ok(tx.commit().await?)
+    }
+
+    /// Gives `subject` the account that an admin made for this address, if it has no way in yet.
+    pub async fn link_account(&self, email: &str, subject: &str) -> Result<()> {
+        let link = query(
+            "UPDATE accounts SET subject = $2 WHERE name = (
+                 SELECT MIN(name) FROM accounts WHERE LOWER(email) = LOWER($1) AND subject IS NULL AND password IS NULL)",
+        );
+        link.bind(email).bind(subject).execute(&self.writer).await?;
+        Ok(())
+    }
+
+    pub async fn account(&self, name: &str) -> Result<Option<Account>> {
+        Ok(query_as("SELECT * FROM accounts WHERE name = $1").bind(name).fetch_optional(&self.readers).await?)
+    }
+
+    pub async fn account_of_subject(&self, subject: &str) -> Result<Option<Account>> {
+        Ok(query_as("SELECT * FROM accounts WHERE subject = $1").bind(subject).fetch_optional(&self.readers).await?)
+    }
+
+    pub async fn accounts(&self) -> Result<Vec<Account>> {
+        Ok(query_as("SELECT * FROM accounts ORDER BY name").fetch_all(&self.readers).await?)
+    }
+}

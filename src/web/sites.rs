@@ -1,0 +1,145 @@
+//! A bench's own web ports. Each is served at a host name of its own, so that the bench's pages
+//! share no origin and no cookie with ours.
+
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::{FromRequestParts, Path, Query, Request, State};
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Redirect, Response};
+use axum::routing::get;
+use hyper_util::rt::TokioIo;
+use reqwest::Url;
+use serde::Deserialize;
+
+use super::visitor::{Visitor, header};
+use super::{App, Caller, Need, Reply, Routes, TEXT, download, error};
+use crate::ids::BenchId;
+use crate::people::Credential;
+use crate::pool::Refusal;
+use crate::store::Purpose;
+
+const COOKIE: &str = "benchyard-site";
+const ENTRY: &str = "/.benchyard/enter";
+const ENTRY_LIFETIME: Duration = Duration::from_secs(60);
+const LIFETIME: Duration = Duration::from_secs(12 * 3600);
+
+pub(super) fn routes(all: Routes) -> Routes {
+    all.audited_page(Need::Tester, "/benches/{bench}/site", Some("open site"), get(open))
+}
+
+/// Browsers resolve all below `localhost` by themselves.
+pub(super) fn domain<'a>(app: &'a App, visitor: &Visitor) -> Option<&'a str> {
+    app.pool.settings.web.bench_domain.as_deref().or(visitor.is_local().then_some("localhost"))
+}
+
+#[derive(Deserialize)]
+struct Wanted {
+    port: std::num::NonZeroU16,
+}
+
+async fn open(
+    State(app): State<App>,
+    visitor: Visitor,
+    caller: Caller,
+    Path(bench): Path<String>,
+    Query(wanted): Query<Wanted>,
+) -> Reply<Redirect> {
+    Need::Person.check(&caller)?;
+    let bench = app.pool.find_bench(&caller, &bench).await?.bench;
+    let missing =
+        || Refusal::Conflict("this server has no `web.bench_domain` in its settings; use `benchyard forward`".into());
+    let mut site = app
+        .pool
+        .settings
+        .public_address()
+        .filter(|_| !visitor.is_local() || visitor.proxied)
+        .unwrap_or(visitor.origin.clone());
+    site.set_host(Some(&format!("{}-{bench}.{}", wanted.port, domain(&app, &visitor).ok_or_else(missing)?)))?;
+    site.set_path(ENTRY);
+    site.set_query(Some(&app.pool.store.issue_pass(&caller.user, Purpose::EnterSite(bench), ENTRY_LIFETIME).await?));
+    Ok(Redirect::to(site.as_str()))
+}
+
+/// The port and the bench that a host name stands for.
+fn named(app: &App, host: &str) -> Option<(u16, BenchId)> {
+    let (label, domain) = host.split(':').next()?.split_once('.')?;
+    let ours = app.pool.settings.web.bench_domain.as_deref().unwrap_or("localhost");
+    let (port, bench) = label.split_once('-').filter(|_| domain.eq_ignore_ascii_case(ours))?;
+    Some((port.parse().ok()?, bench.to_ascii_lowercase().parse().ok()?))
+}
+
+/// Takes every request for a bench's host name, so that none of our routes answers there.
+pub(super) async fn divert(State(app): State<App>, request: Request, next: Next) -> Response {
+    let host = request.headers().get(header::HOST).and_then(|host| host.to_str().ok());
+    let Some((port, bench)) = host.and_then(|host| named(&app, host)) else { return next.run(request).await };
+    match pass_on(&app, bench, port, request).await {
+        Ok(response) => response,
+        Err(refusal) => {
+            let (head, body) = refusal.into_response().into_parts();
+            (head.status, download(TEXT, error::failure_in(head.status, body).await.error.into())).into_response()
+        }
+    }
+}
+
+async fn pass_on(app: &App, bench: BenchId, port: u16, request: Request) -> Reply<Response> {
+    let (mut head, body) = request.into_parts();
+    let (visitor, store) = (Visitor::from_request_parts(&mut head, app).await?, &app.pool.store);
+    let closed = || Refusal::Forbidden(format!("open this from the page of bench {bench} in Benchyard"));
+    if head.uri.path() == ENTRY {
+        let account = store.redeem_pass(head.uri.query().unwrap_or_default(), Purpose::EnterSite(bench)).await?;
+        let pass = store.issue_pass(&account.ok_or_else(closed)?.name, Purpose::Site(bench), LIFETIME).await?;
+        return Ok(([visitor.set_cookie(COOKIE, &pass, LIFETIME)], Redirect::to("/")).into_response());
+    }
+    let pass = Credential::Pass(visitor.cookie(COOKIE).ok_or_else(closed)?, Purpose::Site(bench));
+    let caller = app.people.identify(Some(&pass)).await.map_err(|_| closed())?;
+    Need::Tester.check(&caller)?;
+    // Other benches are neighbours, whose pages the browser would send this cookie for.
+    let from = header(&head, header::ORIGIN).and_then(|origin| Url::parse(origin).ok());
+    if from.is_some_and(|from| named(app, from.host_str().unwrap_or_default()).is_none_or(|(_, other)| other != bench))
+    {
+        Err(closed())?;
+    }
+    let guest = app.pool.enter(&caller, &bench.to_string()).await?;
+
+    let cookies =
+        head.headers.get_all(header::COOKIE).iter().flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
+    let ours = format!("{}=", visitor.cookie_name(COOKIE));
+    let theirs: Vec<_> =
+        cookies.map(<[u8]>::trim_ascii).filter(|cookie| !cookie.starts_with(ours.as_bytes())).collect();
+    match HeaderValue::from_bytes(&theirs.join(&b"; "[..]))? {
+        none if none.is_empty() => head.headers.remove(header::COOKIE),
+        theirs => head.headers.insert(header::COOKIE, theirs),
+    };
+    head.headers.insert("x-forwarded-proto", HeaderValue::from_str(visitor.origin.scheme())?);
+    let mut request = Request::from_parts(head, body);
+    let outside = hyper::upgrade::on(&mut request);
+
+    let silent = |error| Refusal::Unreachable(format!("port {port} of bench {bench} did not answer in HTTP: {error}"));
+    let (mut inside, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(guest.connect(port).await?)).await.map_err(silent)?;
+    // Its failure shows in the response.
+    app.pool.spawn(async move { _ = connection.with_upgrades().await });
+    let mut response = inside.send_request(request).await.map_err(silent)?;
+    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+        let inside = hyper::upgrade::on(&mut response);
+        app.pool.spawn(async move {
+            if let (Ok(outside), Ok(inside)) = tokio::join!(outside, inside) {
+                // Either side may leave at any time.
+                _ = tokio::io::copy_bidirectional(&mut TokioIo::new(outside), &mut TokioIo::new(inside)).await;
+            }
+        });
+    }
+    // They would reach beyond this host: to its whole domain, or through a proxy in front of us.
+    let reaching: Vec<_> = response
+        .headers()
+        .keys()
+        .filter(|name| {
+            ["clear-site-data", "x-accel-", "x-sendfile"].iter().any(|start| name.as_str().starts_with(start))
+        })
+        .cloned()
+        .collect();
+    reaching.into_iter().for_each(|name| _ = response.headers_mut().remove(name));
+    Ok(response.map(Body::new))
+}

@@ -1,0 +1,145 @@
+//! A process's terminal over a WebSocket.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use axum::Extension;
+use axum::extract::ws::{CloseFrame, Message, WebSocket, WebSocketUpgrade};
+use axum::extract::{Path, Query, State};
+use axum::response::Response;
+use benchyard_agent::frame::{self, Kind};
+use benchyard_agent::protocol::{APPEND, SPOOL_BYTES};
+use futures_util::{SinkExt, StreamExt};
+use serde::Deserialize;
+use tokio::sync::{mpsc, watch};
+use utoipa::IntoParams;
+use utoipa_axum::routes;
+
+use super::benches::{OnBench, ProcessPath, Terminal};
+use super::{App, Need, Reply, Routes};
+use crate::guest::{self, Event, Guest};
+use crate::people::Credential;
+
+/// How far output may run ahead of the screen, so that Ctrl-C still bites in a flood.
+const AHEAD: u64 = 256 << 10;
+const MAX_MESSAGE: usize = 16 << 10;
+/// Also keeps a proxy from closing a quiet socket.
+const RECHECK: Duration = Duration::from_secs(10);
+/// The close code that says that attaching again at this offset would not help.
+const GONE: u16 = 4410;
+
+pub(super) fn routes(all: Routes) -> Routes {
+    all.api(Need::Tester, routes!(attach_terminal))
+}
+
+#[derive(Deserialize, IntoParams)]
+struct Position {
+    /// Bytes of output already received.
+    #[serde(default)]
+    #[param(required = false)]
+    offset: u64,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Signal {
+    Size(Terminal),
+    /// The output up to this offset is on the screen.
+    Shown(u64),
+}
+
+/// Attach to a process over a WebSocket
+///
+/// The server sends one frame of output a message. The client sends input as binary messages, and as
+/// text `{"size": {"rows": 24, "columns": 80}}` and `{"shown": OFFSET}`; output pauses 256 KiB past that offset.
+#[utoipa::path(get, path = "/benches/{bench}/processes/{process}/socket", params(ProcessPath, Position), responses((status = SWITCHING_PROTOCOLS)))]
+async fn attach_terminal(
+    State(app): State<App>,
+    OnBench(guest): OnBench,
+    Extension(credential): Extension<Credential>,
+    Path(at): Path<ProcessPath>,
+    Query(position): Query<Position>,
+    upgrade: WebSocketUpgrade,
+) -> Reply<Response> {
+    Ok(upgrade.max_message_size(MAX_MESSAGE).on_upgrade(async move |mut socket| {
+        let still_allowed = async || {
+            let caller = app.people.identify(Some(&credential)).await?;
+            Need::Tester.check(&caller)?;
+            app.pool.own_lease(&caller, &at.bench).await.map(drop)
+        };
+        let process = at.process.to_string();
+        let ended = tokio::select! {
+            ended = relay(&mut socket, &guest, &process, position.offset, || still_allowed()) => ended,
+            () = app.pool.stopping() => return,
+        };
+        let gone = ended.is_err_and(|error| matches!(error.downcast_ref(), Some(guest::Error::Refused(_))));
+        // The client may have left.
+        _ = socket
+            .send(Message::Close(Some(CloseFrame { code: if gone { GONE } else { 1000 }, reason: "".into() })))
+            .await;
+    }))
+}
+
+async fn relay<F: Future<Output = Result<()>>>(
+    socket: &mut WebSocket,
+    guest: &Guest,
+    process: &str,
+    offset: u64,
+    still_allowed: impl Fn() -> F,
+) -> Result<()> {
+    let mut output = guest.attach(process, None, offset).await?;
+    let (to, mut from) = socket.split();
+    let (to, shown, (typed, mut keys)) = (tokio::sync::Mutex::new(to), watch::Sender::new(offset), mpsc::channel(1024));
+    let send = async {
+        loop {
+            let shown = *shown.subscribe().wait_for(|shown| output.offset() < shown.saturating_add(AHEAD)).await?;
+            // What is kept lets a page that is loaded again draw its screen.
+            output.acknowledge(shown.min(output.offset()).saturating_sub(SPOOL_BYTES as u64 / 2)).await?;
+            let (frame, last) = match output.next().await? {
+                Event::Output(frame) => (frame::encode(frame.kind, &frame.payload), false),
+                Event::Exit(exit) => (frame::encode(Kind::Exit, &serde_json::to_vec(&exit)?), true),
+            };
+            to.lock().await.send(Message::Binary(frame)).await?;
+            if last {
+                return Ok(());
+            }
+        }
+    };
+    let receive = async {
+        while let Some(message) = from.next().await {
+            match message? {
+                Message::Binary(bytes) => typed.send(bytes).await?,
+                Message::Text(text) => match serde_json::from_str(&text)? {
+                    Signal::Size(size) => guest.resize(process, size.into()).await?,
+                    Signal::Shown(offset) => _ = shown.send_replace(offset),
+                },
+                _ => {}
+            }
+        }
+        Ok(())
+    };
+    // Apart from `receive`, because a program may read no input until its output has been taken.
+    let feed = async {
+        while let Some(bytes) = keys.recv().await {
+            match guest.input(process, APPEND, false, &bytes[..]).await {
+                // It has ended, as its output will say.
+                Ok(()) | Err(guest::Error::Refused(_)) => {}
+                Err(error) => bail!(error),
+            }
+        }
+        Ok(())
+    };
+    let watch = async {
+        loop {
+            tokio::time::sleep(RECHECK).await;
+            still_allowed().await?;
+            to.lock().await.send(Message::Ping(Default::default())).await?;
+        }
+    };
+    tokio::select! {
+        ended = send => ended,
+        ended = receive => ended,
+        ended = feed => ended,
+        ended = watch => ended,
+    }
+}
