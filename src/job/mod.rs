@@ -41,7 +41,7 @@ use tokio::sync::watch::Sender;
 
 use crate::ids::RunId;
 use crate::pool::{LeaseRequest, Pool, Refusal, Signals};
-use crate::store::{Lease, LeaseState, Run, RunState, Token};
+use crate::store::{Lease, Run, RunState, Token};
 pub use admit::token_of;
 pub use cause::{Cause, Commit, Event, Package, Upstream};
 pub use folder::{RunFile, RunFolders, inside};
@@ -134,7 +134,7 @@ impl Runs {
         let (new_lease, lease, slot) = match &request.lease {
             Some(reference) => {
                 let lease = self.pool.own_lease(caller, reference).await?;
-                ensure!(lease.state == LeaseState::Active, lease.inactive());
+                ensure!(lease.is_usable(), lease.inactive());
                 let slot = request.slot_in(&lease, reference)?;
                 (None, lease.id, slot)
             }

@@ -37,7 +37,7 @@ fn a_colleague_uses_a_shared_lease_until_the_share_ends() {
         assert_eq!(with(&ann, "share b bob --json").json()["shared_with"], json!(["bob"]));
     }
     with(&bob, "extend b").exits(0);
-    assert!(with(&bob, "ssh-config").text().contains(&yard.bench_of("b")));
+    assert!(yard.request("GET", "/api/v1/leases?mine=true", &bob, None).1.contains(&yard.bench_of("b")));
     for line in ["release b", "reset b", "share b cy", "share b cy --undo"] {
         with(&bob, line).exits(1).says("only they or an admin");
     }
@@ -61,6 +61,7 @@ fn an_expired_personal_bench_is_stopped_and_can_be_recovered(flavour: Flavour) {
     yard.sh("b", "echo mine > /note").exits(0);
     expire(&yard, "b");
     yard.sh("b", "true").exits(125).says("`benchyard extend l-");
+    yard.by("run --lease b -- true").exits(125).says("recovers them");
     yard.by("power on b").exits(1).says("recovers them");
     yard.by("drain here --wait").exits(0).says("stopped benches of expired leases: 1");
     assert_eq!(yard.get("providers")[0]["used"]["cpus"], 0);
