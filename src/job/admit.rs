@@ -74,7 +74,6 @@ impl Driver<'_> {
             }
             let lease = self.draft(job).await?;
             pool.store.admit(&run, runs.concurrency(job), &lease, &pool.terms()).await?;
-            pool.wake();
         }
     }
 

@@ -20,6 +20,7 @@ use crate::store::{Lease, LeaseState, Run};
 
 const TRANSFER: Duration = Duration::from_secs(1800);
 const MAX_LOSSES: u32 = 100;
+const HEAD_START: Duration = Duration::from_millis(500);
 
 pub(super) type Secrets = BTreeMap<String, String>;
 
@@ -46,6 +47,7 @@ impl Attempt<'_> {
             if lease.state != LeaseState::Waiting {
                 break lease;
             }
+            pool.wake();
             changes.fired().await;
         };
         let steps = driver.order.steps(run.slot);
@@ -88,8 +90,9 @@ impl Attempt<'_> {
             }
             let notes = self.driver.examine(lease, self.cause.as_ref()).await?;
             let all = futures_util::future::try_join_all(self.benches.keys().map(|&slot| self.prepare(slot)));
-            let prepared =
-                timeout(TRANSFER, all).await.context("the bench did not take its files within half an hour")??;
+            let prepared = timeout(TRANSFER, self.before_refill(all))
+                .await
+                .context("the bench did not take its files within half an hour")??;
             let mut progress = progress.lock();
             (progress.prepared, progress.notes) = (self.benches.keys().copied().zip(prepared).collect(), notes);
         }
@@ -106,6 +109,20 @@ impl Attempt<'_> {
             .context("the bench did not hand over the run's files within half an hour")?
             .context("cannot collect the run's files")?;
         Ok((ending(), results, notes))
+    }
+
+    /// Making the next bench takes more CPU than a checkout, and on a small host would double its time.
+    async fn before_refill<T>(&self, work: impl Future<Output = T>) -> T {
+        let mut work = std::pin::pin!(work);
+        // `benchyard run` has woken the pool already.
+        if self.cause.is_some() {
+            let early = timeout(HEAD_START, &mut work).await;
+            self.driver.runs.pool.wake();
+            if let Ok(done) = early {
+                return done;
+            }
+        }
+        work.await
     }
 
     /// Repeats a stage on a new connection whenever the old one is lost.

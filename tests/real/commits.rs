@@ -351,7 +351,7 @@ fn a_paused_job_starts_nothing_and_then_only_the_newest_change() {
     let mut yard = start(&host, "github", &files);
     let looked = || {
         let listings = host.calls("info/refs").len();
-        // A look that fetches lists twice.
+        // A look may list twice.
         until("a whole look", || host.calls("info/refs").len(), |count| *count >= listings + 4);
     };
     yard.by("pause shpo").exits(1).says("did you mean `shop`?");
@@ -373,6 +373,8 @@ fn a_paused_job_starts_nothing_and_then_only_the_newest_change() {
 
     (0..2).for_each(|_| drop(yard.by("pause shop --undo").exits(0)));
     assert_eq!(finished(&yard, "shop", 1)[0]["cause"]["commit"]["id"], newest);
+    let fetch = host.calls("git-upload-pack").pop().unwrap();
+    assert!(fetch.headers["user-agent"].to_str().unwrap().contains("benchyard"), "libgit2 had to fetch a small push");
     let again = yard.by("start shop --follow --json").exits(0).json();
     assert!(runs_of(&yard, "next").is_empty());
     yard.by("pause next --undo").exits(0);

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -21,6 +22,7 @@ use crate::settings::Settings;
 
 /// In the data folder.
 pub const FOLDER: &str = "commits";
+const FETCHED: &str = "refs/fetched/";
 
 #[derive(Clone)]
 pub struct RepoCopy {
@@ -34,6 +36,11 @@ pub fn digest(text: &str) -> String {
 
 pub fn place(data: &Path, address: &Address) -> PathBuf {
     data.join(FOLDER).join(format!("{}.git", digest(&address.identity())))
+}
+
+/// These refs tell the host what it need not send next time.
+fn remember(repository: &Repository, name: &str, commit: Oid) -> Result<()> {
+    Ok(repository.reference(&format!("{FETCHED}{}", digest(name)), commit, true, "fetched").map(drop)?)
 }
 
 impl RepoCopy {
@@ -87,10 +94,9 @@ impl RepoCopy {
                 listing = peeled(refs);
                 Ok(choose(refs))
             })?;
-            // These tell the host what it need not send next time.
             for (name, _) in chosen {
-                if let Some(commit) = listing.get(&name).and_then(|id| repository.find_commit(*id).ok()) {
-                    repository.reference(&format!("refs/fetched/{}", digest(&name)), commit.id(), true, "fetched")?;
+                if let Some(&id) = listing.get(&name).filter(|id| repository.find_commit(**id).is_ok()) {
+                    remember(repository, &name, id)?;
                 }
             }
             Ok(listing)
@@ -104,6 +110,41 @@ impl RepoCopy {
     /// Fetches those of these refs that exist, and says where all refs were at that moment.
     pub fn fetch(&self, names: &BTreeSet<String>) -> Result<Listing> {
         self.download(|refs| refs.iter().filter(|(name, _)| names.contains(name)).cloned().collect())
+    }
+
+    pub fn missing(&self, commits: Vec<Oid>) -> Result<Vec<Oid>> {
+        let commits = BTreeSet::from_iter(commits).into_iter();
+        self.read(|repository| Ok(commits.filter(|id| repository.find_commit(*id).is_err()).collect()))
+    }
+
+    /// The tips that were fetched, and then the commits below them. A sorted walk would read the whole history.
+    pub fn newest(&self, most: usize) -> Result<Vec<Oid>> {
+        self.read(|repository| {
+            let tips = repository.references_glob(&format!("{FETCHED}*"))?.filter_map(|tip| tip.ok()?.target());
+            let mut commits = Vec::from_iter(tips.collect::<BTreeSet<_>>());
+            let mut next = 0;
+            while let Some(&id) = commits.get(next).filter(|_| commits.len() < most) {
+                let parents =
+                    repository.find_commit(id)?.parent_ids().filter(|id| !commits.contains(id)).collect::<Vec<_>>();
+                commits.extend(parents);
+                next += 1;
+            }
+            Ok(commits)
+        })
+    }
+
+    /// Stores a pack, which must bring whichever of these refs' commits are missing.
+    pub fn add(&self, pack: &[u8], refs: &[Ref]) -> Result<()> {
+        self.touch();
+        self.bare.signed_in(|repository| {
+            if !pack.is_empty() {
+                let objects = repository.odb()?;
+                let mut writer = objects.packwriter()?;
+                writer.write_all(pack)?;
+                writer.commit()?;
+            }
+            refs.iter().try_for_each(|(name, id)| remember(repository, name, *id))
+        })
     }
 
     /// Fetches a commit unless it is here.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
-use reqwest::{Certificate, Client, Proxy, Response, redirect};
+use reqwest::{Certificate, Client, Method, Proxy, RequestBuilder, Response, redirect};
 
 use crate::lab::Remote;
 
@@ -40,6 +40,21 @@ impl Clients {
         }
         Ok(clients.entry(route).or_insert(client.build()?).clone())
     }
+
+    /// A request of git's protocol, with the repository's login.
+    pub fn git(&self, remote: &Remote, method: Method, path: &str) -> Result<RequestBuilder> {
+        let call = self.get(remote)?.request(method, format!("{}/{path}", remote.url.trim_end_matches('/')));
+        Ok(match &remote.password {
+            Some(password) => call.basic_auth(remote.username.as_deref().unwrap_or("git"), Some(password)),
+            None => call,
+        })
+    }
+}
+
+/// Takes one of git's packet lines, with the four digits of its length.
+pub fn packet<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let length = usize::from_str_radix(str::from_utf8(rest.get(..4)?).ok()?, 16).ok()?;
+    rest.split_off(..length.max(4))
 }
 
 pub async fn body(mut answer: Response, limit: usize) -> Result<Vec<u8>> {

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result, bail, ensure};
 use git2::Oid;
 use parking_lot::Mutex;
-use reqwest::StatusCode;
+use reqwest::{Method, StatusCode};
 use tokio::io::AsyncReadExt;
 use tokio::sync::Semaphore;
 
@@ -76,12 +76,7 @@ async fn knock(address: &Address) -> Result<()> {
 }
 
 async fn over_http(clients: &Clients, copy: &RepoCopy) -> Result<Listing> {
-    let remote = copy.remote();
-    let url = format!("{}/info/refs?service=git-upload-pack", remote.url.trim_end_matches('/'));
-    let mut call = clients.get(remote)?.get(url);
-    if let Some(password) = &remote.password {
-        call = call.basic_auth(remote.username.as_deref().unwrap_or("git"), Some(password));
-    }
+    let call = clients.git(copy.remote(), Method::GET, "info/refs?service=git-upload-pack")?;
     let answer = call.send().await.map_err(reqwest::Error::without_url)?;
     match answer.status() {
         StatusCode::OK => Ok(peeled(&advertised(&http::body(answer, MAX_LISTING).await?)?)),
@@ -98,10 +93,8 @@ fn advertised(mut rest: &[u8]) -> Result<Vec<Ref>> {
     const FOREIGN: &str = "the answer is no whole list of git's refs; check the URL";
     let (mut refs, mut flushes) = (Vec::new(), 0);
     while flushes < 2 {
-        let length = rest.get(..4).and_then(|digits| usize::from_str_radix(str::from_utf8(digits).ok()?, 16).ok());
-        let length = length.context(FOREIGN)?;
-        let packet = rest.split_off(..length.max(4)).context(FOREIGN)?;
-        flushes += usize::from(length == 0);
+        let packet = http::packet(&mut rest).context(FOREIGN)?;
+        flushes += usize::from(packet == b"0000");
         let line = packet[4..].split(|byte| b"\0\n".contains(byte)).next().unwrap_or_default();
         // Names that aren't UTF-8 can't be matched, and are left out.
         let Some((id, name)) = str::from_utf8(line).ok().and_then(|line| line.split_once(' ')) else { continue };

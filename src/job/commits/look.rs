@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use git2::Oid;
-use tracing::{info, warn};
+use tracing::{debug, info, warn};
 
 use super::changes::{BRANCHES, Change, Kind, LOOKED, Seen, prefix};
 use super::copy::{RepoCopy, Since};
 use super::forge::{Project, Request};
 use super::listing::Listing;
+use super::top_up::top_up;
 use crate::job::{Cause, Commit, Observation, Runs};
 use crate::lab::{Job, Push};
 
@@ -55,7 +56,7 @@ impl Look<'_> {
             watchers.push((job, pushes, seen));
         }
         let mut moved = false;
-        if !wanted.is_empty() {
+        if !wanted.is_empty() && !self.tops_up(&wanted).await {
             let names = wanted.clone();
             let fetched = self.copy.blocking(move |copy| copy.fetch(&names)).await?;
             // A ref that has moved meanwhile counts where it was fetched.
@@ -82,6 +83,12 @@ impl Look<'_> {
             }
         }
         Ok(moved)
+    }
+
+    async fn tops_up(&self, names: &BTreeSet<String>) -> bool {
+        let refs = names.iter().filter_map(|name| Some((name.clone(), *self.listing.get(name)?))).collect();
+        let topped_up = top_up(&self.runs.commits.clients, self.copy, refs).await;
+        topped_up.inspect_err(|why| debug!("{} needs a whole fetch: {why:#}", self.copy.address)).is_ok()
     }
 
     /// Ends a closed request's runs that await approval, or the end of a pause.

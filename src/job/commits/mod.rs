@@ -14,6 +14,7 @@ mod look;
 mod prune;
 mod spool;
 mod status;
+mod top_up;
 mod watcher;
 
 use std::collections::HashMap;
