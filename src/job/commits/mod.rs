@@ -12,6 +12,7 @@ mod http;
 mod listing;
 mod look;
 mod prune;
+mod repack;
 mod spool;
 mod status;
 mod top_up;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::copy::{FOLDER, place};
+use super::repack::{packs, repack};
 use crate::job::Runs;
 use crate::settings::{Limits, Unused};
 
@@ -18,7 +19,12 @@ impl Runs {
         let pushed = jobs.iter().flat_map(|job| &job.on.push).map(|push| &push.repo);
         let named = pushed.chain(jobs.iter().flat_map(|job| &job.checkout).map(|checkout| &checkout.repo));
         let named = named.map(|address| place(&settings.data, address)).collect();
-        prune(&settings.data.join(FOLDER), &named, spared, settings.retention.repositories)
+        let folder = settings.data.join(FOLDER);
+        prune(&folder, &named, spared, settings.retention.repositories)?;
+        for error in copies(&folder).filter_map(|copy| repack(&copy).err()) {
+            tracing::warn!("{error:#}");
+        }
+        Ok(())
     }
 }
 
@@ -26,10 +32,8 @@ fn unused_for(copy: &Path) -> Result<Duration> {
     Ok(copy.metadata()?.modified()?.elapsed().unwrap_or_default())
 }
 
-/// Fetches write nothing but packs and a few refs.
-fn size(copy: &Path) -> u64 {
-    let packs = fs::read_dir(copy.join("objects/pack")).into_iter().flatten().flatten();
-    packs.filter_map(|pack| pack.metadata().ok()).map(|pack| pack.len()).sum()
+fn copies(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
 fn prune(folder: &Path, named: &HashSet<PathBuf>, spared: Duration, limits: Limits) -> Result<()> {
@@ -38,14 +42,12 @@ fn prune(folder: &Path, named: &HashSet<PathBuf>, spared: Duration, limits: Limi
     if doomed.exists() {
         fs::remove_dir_all(&doomed)?;
     }
-    let mut copies = Vec::new();
-    for what in fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()) {
-        if !named.contains(&what) {
-            copies.push(Unused { unused_for: unused_for(&what)?, size: size(&what), what });
-        }
+    let mut unnamed = Vec::new();
+    for what in copies(folder).filter(|copy| !named.contains(copy)) {
+        unnamed.push(Unused { unused_for: unused_for(&what)?, size: packs(&what).map(|(_, size)| size).sum(), what });
     }
-    let total = copies.iter().map(|copy| copy.size).sum();
-    for copy in limits.excess(copies, total) {
+    let total = unnamed.iter().map(|copy| copy.size).sum();
+    for copy in limits.excess(unnamed, total) {
         if unused_for(&copy)? > spared {
             fs::rename(copy, &doomed)?;
             fs::remove_dir_all(&doomed)?;
@@ -68,7 +70,9 @@ mod tests {
         for (name, days) in ages {
             let copy = dir.path().join(name);
             fs::create_dir_all(copy.join("objects/pack")).unwrap();
-            fs::write(copy.join("objects/pack/a"), [0; 10]).unwrap();
+            ["a.pack", "a.idx"]
+                .iter()
+                .for_each(|file| fs::write(copy.join("objects/pack").join(file), [0; 10]).unwrap());
             fs::File::open(copy).unwrap().set_modified(SystemTime::now() - day * days).unwrap();
         }
         let left = |settings: &str| {
