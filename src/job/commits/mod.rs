@@ -12,8 +12,10 @@ mod http;
 mod listing;
 mod look;
 mod prune;
+mod repack;
 mod spool;
 mod status;
+mod top_up;
 mod watcher;
 
 use std::collections::HashMap;
