@@ -41,11 +41,17 @@ export async function call(...request) {
 
 export const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
+/** Shows what a message puts between backticks as code. */
+export function write(element, text) {
+  const code = (textContent) => Object.assign(document.createElement("code"), { textContent });
+  element.replaceChildren(...text.split("`").map((piece, index) => (index % 2 ? code(piece) : piece)));
+}
+
 let fading;
 
 export function toast(text, failed = false) {
   const shown = document.getElementById("toast");
-  shown.textContent = text;
+  write(shown, text);
   shown.classList.toggle("failed", failed);
   clearTimeout(fading);
   fading = setTimeout(() => shown.replaceChildren(), failed ? 15000 : 4000);

@@ -1,6 +1,6 @@
 // A form with `data-call="METHOD path"` is sent to the API as JSON. The page stays, and so does what was typed.
 
-import { call, toast } from "./api.js";
+import { call, toast, write } from "./api.js";
 import { refresh } from "./live.js";
 
 const readers = {
@@ -33,11 +33,12 @@ function showMistake(form, refusal) {
   if (!form.querySelector(".field")) return toast(text, true);
   const name = refusal.field ?? /^missing field `(\w+)`/.exec(refusal.message)?.[1];
   const control = name && form.querySelector(`.field [name="${CSS.escape(name)}"]`);
-  const mistake = Object.assign(document.createElement("p"), { className: "mistake", role: "alert", textContent: text });
+  const mistake = Object.assign(document.createElement("p"), { className: "mistake", role: "alert" });
+  write(mistake, text);
   if (!control) return form.querySelector(":scope > button").before(mistake);
   const field = control.closest(".field");
   const label = field.querySelector("legend, label").textContent;
-  mistake.textContent = `${label}: ${refusal.field ? refusal.message : "this is needed"}.`;
+  write(mistake, `${label}: ${refusal.field ? refusal.message : "this is needed"}`.replace(/[^?]$/, "$&."));
   mistake.id = `${control.id}-mistake`;
   field.append(mistake);
   control.setAttribute("aria-invalid", "true");

@@ -103,7 +103,7 @@ export function mount(section) {
         place(excerpt, kind, wanted === jump && kind === "from");
         if (wanted === jump) log.scrollTop = follows ? log.scrollHeight : 0;
         if (wanted === jump) jump = undefined;
-        status.textContent = end - start < length ? `${inUnits(length)}; scroll for more` : "";
+        status.textContent = end - start < length ? inUnits(length) : "";
         if (kind === "following") await pause(complete ? 0 : 150);
       } catch (refusal) {
         if (signal.aborted) continue;

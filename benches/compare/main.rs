@@ -2,6 +2,7 @@
 
 mod baseline;
 mod events;
+mod pages;
 mod pods;
 mod vms;
 mod workload;
@@ -143,6 +144,7 @@ fn main() -> Result<()> {
     let rows = match std::env::args().nth(1).as_deref() {
         Some("vms") => vms::measure()?.into_iter().map(Row::from).collect(),
         Some("events") => events::measure()?,
+        Some("pages") => pages::measure()?,
         Some("pods") => pods::measure()?.into_iter().map(Row::from).collect(),
         _ => anyhow::bail!("run scripts/bench"),
     };

@@ -50,7 +50,7 @@ impl Init {
         say(format_args!(
             "wrote {dir}/benchyard.yaml and the lab {dir}/lab. Next, in {dir}:
   benchyard serve
-and in another terminal:
+which logs a link to its pages, and in another terminal:
   benchyard login < data/admin.token
   benchyard run web -- curl -s localhost/health"
         ));

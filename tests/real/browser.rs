@@ -53,7 +53,7 @@ impl Browser {
         // Other tests add and remove interfaces, which would otherwise end its requests.
         flags.push("--disable-features=NetworkChangeNotifier");
         flags.extend(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
-        let prefs = json!({ "download.default_directory": dir.path(), "credentials_enable_service": false, "profile.password_manager_leak_detection": false });
+        let prefs = json!({  "credentials_enable_service": false, "profile.password_manager_leak_detection": false });
         let wanted = json!({
             "acceptInsecureCerts": true,
             "timeouts": { "script": 300_000 },
@@ -64,6 +64,10 @@ impl Browser {
         let session = format!("{url}/{}", session["sessionId"].as_str().unwrap());
         let browser = Browser { session, home: home.into(), _driver: driver, dir };
         browser.resize(WIDE);
+        browser.devtools(
+            "Browser.setDownloadBehavior",
+            json!({ "behavior": "allow", "downloadPath": browser.dir.path() }),
+        );
         browser
     }
 
@@ -126,7 +130,7 @@ impl Browser {
 
     #[track_caller]
     pub fn finds(&self, condition: &str) {
-        until(condition, || self.try_value(condition), |holds| *holds == Ok(json!(true)));
+        until(condition, || self.try_value(condition), |holds| *holds == Ok(json!(true))).unwrap();
     }
 
     /// Repeated, because a live page may replace an element at any time.

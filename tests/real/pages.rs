@@ -58,7 +58,7 @@ fn a_tester_gets_a_bench_from_the_form_and_works_on_it(flavour: Flavour) {
     browser.fill("Name", "my bench");
     browser.fill("Lifetime", "soon");
     browser.click("Create bench");
-    browser.sees(".mistake", "Lifetime: `soon`");
+    browser.sees(".mistake", "Lifetime: soon");
     browser.fill("Lifetime", "30m");
     browser.click("Create bench");
     browser.sees(".mistake", "Name: a lease's name is");
@@ -270,7 +270,7 @@ fn an_admin_follows_a_role_and_manages_people() {
     browser.open("roles/r");
     yard.push(&[("recipes/greet/recipe.yaml", &recipe("goodbye"))]);
     browser.sees(".diff .added", "goodbye");
-    browser.sees("#versions tbody tr:first-child", "serving on here");
+    browser.sees("#versions tbody tr:first-child", "here: serving");
     browser.sees("#versions", "Test");
     browser.finds("[...document.querySelectorAll('.steps details')].some(step => /recipe.yaml:2[^]*goodbye-42/.test(step.textContent))");
     browser.examine("role");

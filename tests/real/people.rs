@@ -181,7 +181,7 @@ fn tokens_are_scoped_expire_and_follow_their_account() {
     yard.by("token create typo --role pyton").exits(1).says("did you mean `python`");
     let scoped = yard.by("token create scoped --role r --job a").text();
     by(&scoped, "lease base").exits(1).says("only for role r, job a");
-    by(&scoped, "run r --with base -- true").exits(125).says("only for role r, job a");
+    by(&scoped, "run r base -- true").exits(125).says("only for role r, job a");
     by(&scoped, "pause b").exits(1).says("only for");
     by(&scoped, "start b").exits(125).says("only for");
     by(&scoped, "start a").exits(0);

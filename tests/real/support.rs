@@ -26,12 +26,13 @@ pub fn source(path: &str) -> std::path::PathBuf {
 #[track_caller]
 pub fn until<T: std::fmt::Debug>(what: &str, mut look: impl FnMut() -> T, holds: impl Fn(&T) -> bool) -> T {
     let started = Instant::now();
+    let patience = std::env::var("BENCHYARD_PATIENCE").map_or(300, |seconds| seconds.parse().unwrap());
     loop {
         let seen = look();
         if holds(&seen) {
             return seen;
         }
-        assert!(started.elapsed() < Duration::from_secs(300), "never saw {what}; the last look gave {seen:#?}");
+        assert!(started.elapsed() < Duration::from_secs(patience), "never saw {what}; the last look gave {seen:#?}");
         // Looking costs the guests CPU time, so a long wait looks less often.
         std::thread::sleep((started.elapsed() / 10).clamp(Duration::from_millis(20), Duration::from_millis(300)));
     }

@@ -127,6 +127,8 @@ pub struct Member {
 struct Bench {
     page: Page,
     row: Row,
+    /// How long it can be recovered after it has expired.
+    grace: Option<Span>,
     waiting: Option<Waiting>,
     steps: Vec<BuildStep>,
     may_use: bool,
@@ -144,7 +146,7 @@ impl Bench {
     }
 
     fn is_in(&self, phase: Phase) -> bool {
-        self.row.is_active() && self.row.lease.grace_until.is_none() && self.row.slot.phase == Some(phase)
+        self.row.lease.is_usable() && self.row.slot.phase == Some(phase)
     }
 }
 
@@ -161,6 +163,7 @@ pub async fn bench(
     let offered = [2, 8, 24, 72, 168].map(|hours| Span(Duration::from_secs(3600 * hours)));
     let is_longer = |ttl: &Span| lease.grace_until.is_some() || ttl.0 > left + Duration::from_secs(15 * 60);
     let bench = Bench {
+        grace: pool.grace_of(&lease).map(Span),
         waiting: pool.waiting(&lease),
         steps: pool.waiting_steps(&lease),
         may_use: page.is_tester() && page.caller.may_use(&lease).is_ok(),

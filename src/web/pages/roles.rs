@@ -46,6 +46,11 @@ struct Role {
 }
 
 impl Role {
+    /// Without git's heading, unless that is all there is to say.
+    fn hunks<'a>(&self, patch: &'a str) -> std::str::Lines<'a> {
+        patch[patch.find("\n@@").map_or(0, |at| at + 1)..].lines()
+    }
+
     fn kind_of(&self, line: &str) -> &'static str {
         match line.as_bytes().first() {
             Some(b'+') => "added",
