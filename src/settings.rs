@@ -200,6 +200,12 @@ impl Default for Runs {
     }
 }
 
+/// The certificates in a `ca` of the settings.
+pub fn certificates(ca: &Path) -> Result<Vec<reqwest::Certificate>> {
+    let read = || anyhow::Ok(reqwest::Certificate::from_pem_bundle(&std::fs::read(ca)?)?);
+    read().with_context(|| format!("cannot read `ca` at {}", ca.display()))
+}
+
 /// Where a secret is; its value never stands in a settings file.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "`{ env: NAME }` or `{ file: PATH }`")]

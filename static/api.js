@@ -54,5 +54,5 @@ export function toast(text, failed = false) {
   write(shown, text);
   shown.classList.toggle("failed", failed);
   clearTimeout(fading);
-  fading = setTimeout(() => shown.replaceChildren(), failed ? 15000 : 4000);
+  fading = setTimeout(() => shown.replaceChildren(), failed ? 15000 : 5000);
 }

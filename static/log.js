@@ -2,8 +2,9 @@
 
 import { call, pause } from "./api.js";
 
+/** What is out of sight goes beyond this, and even what is in sight beyond sixteen times as much. */
 const MAX_BYTES = 256 << 10;
-const MAX_EXCERPTS = 2000;
+const MAX_EXCERPTS = 250;
 /** How near an end, in pixels, the next excerpt is fetched. */
 const MARGIN = 800;
 
@@ -29,7 +30,13 @@ export function mount(section) {
   let jump;
 
   const below = () => log.scrollHeight - log.scrollTop - log.clientHeight;
-  const isFull = () => log.childElementCount > 1 && (end - start > MAX_BYTES || log.childElementCount > MAX_EXCERPTS);
+  const load = () => Math.max((end - start) / MAX_BYTES, log.childElementCount / MAX_EXCERPTS);
+
+  function isSpare(node) {
+    if (log.childElementCount < 2 || load() <= 1) return false;
+    const [part, view] = [node.getBoundingClientRect(), log.getBoundingClientRect()];
+    return load() > 16 || part.bottom < view.top - 2 * MARGIN || part.top > view.bottom + 2 * MARGIN;
+  }
 
   /** Changes what is above the view without moving it. */
   function above(change) {
@@ -46,23 +53,21 @@ export function mount(section) {
     if (excerpt.start === excerpt.end) return;
     if (kind === "before") {
       above(() => log.prepend(draw(excerpt)));
-      for (start = excerpt.start; isFull(); end = log.lastChild.end) log.lastChild.remove();
+      for (start = excerpt.start; isSpare(log.lastChild); end = log.lastChild.end) log.lastChild.remove();
       return;
     }
     log.append(draw(excerpt));
     end = excerpt.end;
-    const trim = () => {
-      for (; isFull(); start = log.firstChild.start) log.firstChild.remove();
-    };
-    if (follows) trim();
-    else above(trim);
     if (follows) log.scrollTop = log.scrollHeight;
+    for (; isSpare(log.firstChild); start = log.firstChild.start) above(() => log.firstChild.remove());
   }
 
   function next() {
+    // A browser has few connections to a host, and following holds one.
+    if (document.hidden) return;
     if (jump) return jump;
     if (follows && !(complete && end === length)) return ["following", end];
-    if (start > 0 && log.scrollTop < MARGIN && !(follows && isFull())) return ["before", start];
+    if (start > 0 && log.scrollTop < MARGIN && load() < 8) return ["before", start];
     if (end < length && below() < MARGIN) return ["from", end];
   }
 
@@ -79,6 +84,7 @@ export function mount(section) {
     if (followed && !follows) request.abort();
     wake?.();
   });
+  document.addEventListener("visibilitychange", () => (document.hidden ? request.abort() : wake?.()));
   document.addEventListener("click", ({ target }) => {
     if (target.dataset.do === "follow") go(["following", end]);
     if (!target.dataset.offset) return;

@@ -22,7 +22,12 @@ function openScreen(section, signal) {
   terminal.loadAddon(fit);
   terminal.open(screen);
   fit.fit();
-  const sizes = new ResizeObserver(() => fit.fit());
+  // Only once it has settled, because each new size makes the program draw again.
+  let settling;
+  const sizes = new ResizeObserver(() => {
+    clearTimeout(settling);
+    settling = setTimeout(() => signal.aborted || fit.fit(), 150);
+  });
   sizes.observe(screen);
   // These are the browser's: leaving by keyboard, copying a selection, and pasting.
   terminal.attachCustomKeyEventHandler(({ key, shiftKey, ctrlKey }) => {
@@ -137,5 +142,7 @@ export async function mount(section, signal) {
     }
     failures = Date.now() - began > 5000 ? 0 : failures + 1;
     await pause(Math.min(failures * 300, 5000));
+    // A hidden page is not kept current, so it may not know that its bench is gone.
+    if (document.hidden) await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
   }
 }

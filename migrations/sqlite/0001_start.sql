@@ -9,6 +9,8 @@ CREATE TABLE installation (
 CREATE TABLE accounts (
     name       TEXT PRIMARY KEY,
     email      TEXT,
+    -- An admin or the identity provider gave the address, so it may decide whose account this is.
+    vouched    BIGINT NOT NULL DEFAULT 1,
     access     TEXT NOT NULL,
     -- An argon2 hash.
     password   TEXT,

@@ -1,6 +1,7 @@
 //! The command line as a client of the API.
 
 use std::io::{IsTerminal, Write};
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::AsyncBufReadExt;
 
 use super::screen::say;
-use crate::web::{API, Failure};
+use crate::web::{API, Failure, LOCAL_HOST};
 
 const DEFAULT_URL: &str = "http://127.0.0.1:7070";
 /// How long a server that has answered before may be away.
@@ -74,8 +75,10 @@ impl Client {
             // Loading the system's certificates would take longer than a whole run.
             http = http.tls_certs_only([]);
         }
-        if matches!(base.host_str(), Some("127.0.0.1" | "localhost" | "[::1]")) {
-            http = http.no_proxy();
+        if matches!(base.host_str(), Some("127.0.0.1" | "localhost" | "[::1]" | LOCAL_HOST)) {
+            // Browsers know that name, but not every system's resolver does.
+            let loopback = [(Ipv4Addr::LOCALHOST, 0).into(), (Ipv6Addr::LOCALHOST, 0).into()];
+            http = http.no_proxy().resolve_to_addrs(LOCAL_HOST, &loopback);
         }
         Ok(Client {
             http: http.build()?,

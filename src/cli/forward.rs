@@ -1,14 +1,20 @@
 //! `forward`.
 
+use std::io;
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
+use benchyard_agent::frame::CHUNK;
+use bytes::Bytes;
+use futures_util::StreamExt;
 use reqwest::{Method, header};
 use tokio::net::{TcpListener, TcpStream};
+use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::client::Client;
 use super::screen::{print, say};
 use crate::store::LeaseState;
+use crate::web::LOCAL_HOST;
 use crate::web::leases::LeaseView;
 
 #[derive(clap::Args)]
@@ -61,7 +67,53 @@ async fn join(client: &Client, bench: &str, remote: u16, mut local: TcpStream) -
         request.version(reqwest::Version::HTTP_11).header(header::CONNECTION, "upgrade").header(header::UPGRADE, "tcp");
     let mut tunnel = client.once(request).await?.upgrade().await?;
     local.set_nodelay(true)?;
+    let (from, to) = local.split();
+    let mut screen = Screen::default();
+    let screened = ReaderStream::with_capacity(from, CHUNK).map(|piece| screen.pass(piece?));
     // A reset is how many programs end a connection.
-    _ = tokio::io::copy_bidirectional(&mut local, &mut tunnel).await;
+    _ = tokio::io::copy_bidirectional(&mut tokio::io::join(StreamReader::new(screened), to), &mut tunnel).await;
     Ok(())
+}
+
+/// A bench's page could send the browser to our pages' host name at the forwarded port, and would get
+/// the session's cookie. So a connection ends if its second line, where browsers put it, names that host.
+#[derive(Default)]
+struct Screen {
+    lines: u8,
+    second: Vec<u8>,
+}
+
+impl Screen {
+    fn pass(&mut self, piece: Bytes) -> io::Result<Bytes> {
+        let forbidden = format!("Host: {LOCAL_HOST}");
+        for &byte in &piece {
+            match self.lines {
+                0 => self.lines += u8::from(byte == b'\n'),
+                1 if self.second.len() < forbidden.len() => self.second.push(byte),
+                _ => break,
+            }
+        }
+        if self.second == forbidden.as_bytes() { Err(io::ErrorKind::PermissionDenied.into()) } else { Ok(piece) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_for_our_pages_host_is_stopped_before_its_cookies() {
+        for (host, passes) in [("benchyard.localhost", false), ("localhost", true)] {
+            let request = format!("GET /a HTTP/1.1\r\nHost: {host}:8080\r\nCookie: secret\r\n\r\n");
+            for size in 1..=request.len() {
+                let (mut screen, pieces) = (Screen::default(), request.as_bytes().chunks(size));
+                let passed: Vec<_> =
+                    pieces.map_while(|piece| screen.pass(piece.to_vec().into()).ok()).flatten().collect();
+                assert_eq!(
+                    (passed == request.as_bytes(), passed.windows(6).any(|part| part == b"Cookie")),
+                    (passes, passes)
+                );
+            }
+        }
+    }
 }

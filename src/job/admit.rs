@@ -78,13 +78,12 @@ impl Driver<'_> {
         }
     }
 
-    /// Each bench is asked for on its own, since a re-run's may come from different commits of the lab.
     async fn draft(&self, job: &Job) -> Result<NewLease> {
         let (pool, order, token) = (&self.runs.pool, &self.order, token_of(job));
         let afterwards = job.steps.iter().filter(|step| step.always).map(|step| step.allowed(Duration::ZERO));
         let ttl = job.timeout.0 + afterwards.sum::<Duration>() + OVERHEAD;
         pool.check_ttl("a time-out", job.timeout.0)?;
-        let mut whole = None::<NewLease>;
+        let mut wishes = Vec::new();
         for (slot, role) in job.roles(&order.cell).into_iter().enumerate() {
             let reference = match order.like.get(slot) {
                 Some(&former) => self.runs.former_commit(pool.store.snapshot(former).await?),
@@ -99,17 +98,13 @@ impl Driver<'_> {
                 priority: None,
                 ttl,
                 wait: job.wait.0,
-                require_current: false,
+                require_current: !order.like.is_empty(),
                 personal: false,
                 tentative: false,
             };
-            let mut part = pool.draft_lease(&token, wish).await?;
-            let roles = std::mem::take(&mut part.slots).into_iter().map(|(_, role)| role);
-            let whole = whole.get_or_insert(NewLease { require_current: !order.like.is_empty(), ..part });
-            let name = format!("{}{}", order.bench_name(slot).unwrap_or(role), whole.id.suffix());
-            whole.slots.extend(roles.map(|role| (name.clone(), role)));
+            wishes.push((order.bench_name(slot).unwrap_or(role).into(), wish));
         }
-        whole.context("the job has no bench")
+        pool.draft_together(&token, wishes).await
     }
 
     /// Refuses benches that the run must not have, and says how they differ from what was meant.

@@ -36,23 +36,27 @@ impl Runs {
     /// The same roles, image and version that the run had, for a person.
     pub async fn lease_like(&self, caller: &Token, id: RunId) -> Result<Lease> {
         let run = self.get(id).await?;
-        let Some((lease, snapshot)) = self.lease_of(&run).await?.zip(run.snapshot) else {
-            bail!(Refusal::Conflict(format!("run {id} has had no bench")));
-        };
-        let snapshot = self.pool.store.snapshot(snapshot).await?;
-        let request = LeaseRequest {
-            roles: lease.slots.iter().map(|slot| Variant::of(&slot.role).role.into()).collect(),
-            name: None,
-            image: Variant::of(&snapshot.role).image.map(Into::into),
-            reference: self.former_commit(snapshot),
-            with_secrets: false,
-            priority: None,
-            ttl: self.pool.ttl_or_default(None)?,
-            wait: Duration::from_secs(3600),
-            require_current: true,
-            personal: true,
-            tentative: false,
-        };
-        self.pool.lease(caller, request).await
+        let none = || Refusal::Conflict(format!("run {id} has had no bench"));
+        let (lease, mut wishes) = (self.lease_of(&run).await?.ok_or_else(none)?, Vec::new());
+        for (position, slot) in lease.slots.iter().enumerate() {
+            let had = run.snapshot.filter(|_| position == run.slot).or(slot.snapshot).ok_or_else(none)?;
+            let Variant { role, image, .. } = Variant::of(&slot.role);
+            let wish = LeaseRequest {
+                roles: vec![role.into()],
+                name: None,
+                image: image.map(Into::into),
+                reference: self.former_commit(self.pool.store.snapshot(had).await?),
+                with_secrets: false,
+                priority: None,
+                ttl: self.pool.ttl_or_default(None)?,
+                wait: Duration::from_secs(3600),
+                require_current: true,
+                personal: true,
+                tentative: false,
+            };
+            let label = slot.name.strip_suffix(&lease.id.suffix()).unwrap_or(&slot.name);
+            wishes.push((label.into(), wish));
+        }
+        self.pool.open_lease(self.pool.draft_together(caller, wishes).await?).await
     }
 }

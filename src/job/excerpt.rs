@@ -6,8 +6,6 @@ use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::path::Path;
 use std::time::Duration;
 
-use anstream::adapter::WinconBytes;
-use anstyle::{Color, Effects, Style};
 use anyhow::Result;
 use benchyard_agent::frame::{HEADER, Kind, MAX_PAYLOAD};
 use serde::Serialize;
@@ -42,36 +40,6 @@ pub struct Excerpt {
     /// Each piece of text with its looks: any of `bold`, `dim`, `italic`, `underline`, `fg0` to
     /// `fg15`, and `bg0` to `bg15`.
     pub pieces: Vec<(String, String)>,
-}
-
-/// The nearest of the sixteen basic colours, which a theme can keep readable.
-fn basic(colour: Color) -> u8 {
-    let rgb = |levels: [u8; 3]| {
-        let brightest = levels.into_iter().max().unwrap_or(0);
-        (0..).zip(levels).map(|(bit, level)| u8::from(level > brightest / 3 * 2) << bit).sum()
-    };
-    match colour {
-        Color::Ansi(basic) => anstyle::Ansi256Color::from_ansi(basic).0,
-        Color::Ansi256(anstyle::Ansi256Color(index @ ..16)) => index,
-        Color::Ansi256(anstyle::Ansi256Color(index @ ..232)) => {
-            rgb([36, 6, 1].map(|place| (index - 16) / place % 6 * 51))
-        }
-        Color::Ansi256(_) => 7,
-        Color::Rgb(colour) => rgb([colour.0, colour.1, colour.2]),
-    }
-}
-
-fn looks(style: Style) -> String {
-    let effects = [
-        (Effects::BOLD, "bold"),
-        (Effects::DIMMED, "dim"),
-        (Effects::ITALIC, "italic"),
-        (Effects::UNDERLINE, "underline"),
-    ];
-    let effects = effects.into_iter().filter(|(effect, _)| style.get_effects().contains(*effect));
-    let colours = [("fg", style.get_fg_color()), ("bg", style.get_bg_color())];
-    let colours = colours.into_iter().filter_map(|(side, colour)| Some(format!("{side}{}", basic(colour?))));
-    effects.map(|(_, word)| word.to_owned()).chain(colours).collect::<Vec<_>>().join(" ")
 }
 
 struct Frames {
@@ -144,7 +112,7 @@ fn read(path: &Path, stretch: Stretch) -> io::Result<Excerpt> {
             false => _ = frames.file.by_ref().take(size.into()).read_to_end(&mut text)?,
         }
     }
-    let pieces = WinconBytes::new().extract_next(&text).map(|(style, text)| (text, looks(style))).collect();
+    let pieces = super::looks::pieces(&text);
     Ok(Excerpt { start, end: frames.at, length, complete: false, pieces })
 }
 
@@ -203,17 +171,5 @@ mod tests {
             (at, seen) = (excerpt.start, text(&excerpt) + &seen);
         }
         assert!(seen == whole);
-    }
-
-    #[test]
-    fn colours_become_words_and_other_codes_vanish() {
-        let file = log(["a\x1b[1;3", "1mb\x1b[0m\x1b]0;title\x07\x1b[2K\x1b[38;5;46mc\x1b[0;48;2;0;0;200md"]
-            .map(String::from)
-            .into_iter());
-        let expected = [("a", ""), ("b", "bold fg1"), ("c", "fg2"), ("d", "bg4")];
-        assert_eq!(
-            read(file.path(), Stretch::From(0)).unwrap().pieces,
-            expected.map(|(text, looks)| (text.into(), looks.into()))
-        );
     }
 }

@@ -16,6 +16,7 @@ mod hooks;
 mod installed;
 mod junit;
 mod log;
+mod looks;
 mod notify;
 pub mod outbox;
 mod outcomes;

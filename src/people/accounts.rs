@@ -73,7 +73,7 @@ impl People {
             !rights || account.name != caller.user,
             Refusal::Conflict("you would lock yourself out; ask another admin to change your access".into())
         );
-        let email = check_email(change.email.as_deref())?;
+        let email = check_email(change.email.as_deref())?.map(|email| (email, caller.is_admin()));
         self.store.change_account(&account.name, email, change.access, change.disabled).await?;
         self.account(name).await
     }

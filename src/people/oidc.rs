@@ -12,7 +12,7 @@ use openidconnect::{
     EndpointNotSet, EndpointSet, HttpRequest, HttpResponse, IdToken, IssuerUrl, Nonce, OAuth2TokenResponse,
     PkceCodeChallenge, PkceCodeVerifier, RedirectUrl, Scope, TokenResponse, UserInfoClaims,
 };
-use reqwest::{Certificate, Url, redirect};
+use reqwest::{Url, redirect};
 use serde::{Deserialize, Serialize};
 
 use super::{AccountWish, People};
@@ -81,8 +81,7 @@ impl People {
     async fn discover(&self, oidc: &Oidc) -> Result<(Client, Http)> {
         let mut http = reqwest::Client::builder().redirect(redirect::Policy::none()).timeout(Duration::from_secs(15));
         if let Some(ca) = &oidc.ca {
-            let bundle = std::fs::read(ca).with_context(|| format!("cannot read `web.oidc.ca` at {}", ca.display()))?;
-            http = http.tls_certs_merge(Certificate::from_pem_bundle(&bundle)?);
+            http = http.tls_certs_merge(crate::settings::certificates(ca)?);
         }
         let http = Http(http.build()?);
         let provider = CoreProviderMetadata::discover_async(IssuerUrl::new(oidc.issuer.clone())?, &http).await?;
@@ -148,7 +147,10 @@ impl People {
         let (access, unwelcome) = (access_of(oidc, &who.groups), || {
             Refusal::Forbidden("the identity provider knows you, but you have no access here; ask an admin".into())
         });
-        ensure!(access.is_some() || !by_groups, unwelcome());
+        if access.is_none() && by_groups {
+            self.store.put_out(&who.subject).await?;
+            bail!(unwelcome());
+        }
         let email = who.email.clone().filter(|email| email.parse::<lettre::Address>().is_ok());
         if let Some(email) = email.as_ref().filter(|_| who.email_verified)
             && self.store.account_of_subject(&who.subject).await?.is_none()
@@ -157,7 +159,9 @@ impl People {
         }
         if let Some(account) = self.store.account_of_subject(&who.subject).await? {
             ensure!(!account.disabled, unwelcome());
-            self.store.change_account(&account.name, email.as_deref(), access, None).await?;
+            self.store
+                .change_account(&account.name, email.as_deref().map(|email| (email, who.email_verified)), access, None)
+                .await?;
             return self.account(&account.name).await;
         }
         let (access, name) = (access.ok_or_else(unwelcome)?, who.name.or(who.email).unwrap_or_default().to_lowercase());

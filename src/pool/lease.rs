@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::{BuildStep, Pool, Refusal, Waiting};
 use crate::ids::{BenchId, LeaseId, SnapshotId};
@@ -194,7 +194,26 @@ impl Pool {
     }
 
     pub async fn lease(&self, caller: &Token, request: LeaseRequest) -> Result<Lease> {
-        let new = self.draft_lease(caller, request).await?;
+        self.open_lease(self.draft_lease(caller, request).await?).await
+    }
+
+    /// One lease of benches that are each asked for on their own, under their labels, because they may
+    /// come from different commits of the lab.
+    pub async fn draft_together(&self, caller: &Token, requests: Vec<(String, LeaseRequest)>) -> Result<NewLease> {
+        let mut whole = None::<NewLease>;
+        for (label, request) in requests {
+            let require_current = request.require_current;
+            // Without it, which would fetch the lab: the versions are pinned already.
+            let mut part = self.draft_lease(caller, LeaseRequest { require_current: false, ..request }).await?;
+            let roles = std::mem::take(&mut part.slots).into_iter().map(|(_, role)| role);
+            let whole = whole.get_or_insert(NewLease { require_current, ..part });
+            let name = format!("{label}{}", whole.id.suffix());
+            whole.slots.extend(roles.map(|role| (name.clone(), role)));
+        }
+        whole.context("no bench was asked for")
+    }
+
+    pub async fn open_lease(&self, new: NewLease) -> Result<Lease> {
         self.store.open_lease(&new, &self.terms()).await?;
         self.wake();
         self.lease_by_id(new.id).await

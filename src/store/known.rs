@@ -8,7 +8,8 @@ use super::Store;
 impl Store {
     pub async fn knows_user(&self, name: &str) -> Result<bool> {
         let known =
-            query("SELECT 1 FROM tokens WHERE owner = $1 UNION ALL SELECT 1 FROM accounts WHERE name = $1 LIMIT 1");
+            query("SELECT 1 FROM tokens WHERE owner = $1 UNION ALL SELECT 1 FROM accounts WHERE name = $1
+             UNION ALL SELECT 1 FROM leases WHERE owner = $1 UNION ALL SELECT 1 FROM shares WHERE colleague = $1 LIMIT 1");
         Ok(known.bind(name).fetch_optional(&self.readers).await?.is_some())
     }
 

@@ -43,6 +43,7 @@ use crate::pool::Pool;
 pub use error::Failure;
 use error::{Error, Json};
 use guard::{Caller, Need, Noted, Routes};
+pub use visitor::LOCAL_HOST;
 
 pub const API: &str = "/api/v1";
 

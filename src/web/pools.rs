@@ -21,7 +21,7 @@ pub(super) fn routes(all: Routes) -> Routes {
         .api(Admin, routes!(drain))
         .api(Admin, routes!(undrain))
         .api(Viewer, routes!(lab))
-        .unaudited(Tester, routes!(fetch_lab))
+        .api(Tester, routes!(fetch_lab))
 }
 
 /// Every role's pool

@@ -96,9 +96,10 @@ async fn pass_on(app: &App, bench: BenchId, port: u16, request: Request) -> Repl
     let caller = app.people.identify(Some(&pass)).await.map_err(|_| closed())?;
     Need::Tester.check(&caller)?;
     // Other benches are neighbours, whose pages the browser would send this cookie for.
-    let from = header(&head, header::ORIGIN).and_then(|origin| Url::parse(origin).ok());
-    if from.is_some_and(|from| named(app, from.host_str().unwrap_or_default()).is_none_or(|(_, other)| other != bench))
-    {
+    let is_own = |origin| {
+        Url::parse(origin).ok().and_then(|url| named(app, url.host_str()?)).is_some_and(|(_, from)| from == bench)
+    };
+    if !header(&head, header::ORIGIN).is_none_or(is_own) && header(&head, "sec-fetch-site") != Some("same-origin") {
         Err(closed())?;
     }
     let guest = app.pool.enter(&caller, &bench.to_string()).await?;

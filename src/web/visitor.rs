@@ -13,7 +13,7 @@ use reqwest::Url;
 use super::{App, Error, Reply};
 use crate::settings::Settings;
 
-const LOCAL_HOST: &str = "benchyard.localhost";
+pub const LOCAL_HOST: &str = "benchyard.localhost";
 
 /// Where people sign in instead of at `origin`. Browsers send the cookies of 127.0.0.1 to any port
 /// there, such as one that is forwarded to a bench, but keep apart the names below `localhost`.

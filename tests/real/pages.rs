@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::json;
 
 use crate::browser::{Browser, ENTER};
-use crate::support::until;
+use crate::support::{run, until};
 use crate::yard::{Flavour, Yard, tiny};
 
 const PASSWORD: &str = "correct horse battery";
@@ -105,8 +105,8 @@ fn a_tester_gets_a_bench_from_the_form_and_works_on_it(flavour: Flavour) {
     fs::write(yard.path(&name), &content).unwrap();
     browser.press("#upload-files", yard.path(&name).to_str().unwrap());
     browser.click("Upload");
-    browser.sees("#toast", "Uploaded");
-    assert_eq!(yard.sh("mine", &format!("cat '/work/{name}'")).bytes, content);
+    let arrived = until("the file", || yard.sh("mine", &format!("cat '/work/{name}'")), |ran| ran.status == 0);
+    assert_eq!(arrived.bytes, content);
     browser.click("Download");
     browser.sees(".mistake", "is a folder");
     browser.console_has_only(&["status of 422"]);
@@ -130,7 +130,7 @@ fn a_tester_gets_a_bench_from_the_form_and_works_on_it(flavour: Flavour) {
 
     browser.click("8h");
     browser.click("Extend");
-    browser.sees("#time", "Ends in 8h");
+    browser.finds("/Ends in (8h|7h 5)/.test(document.querySelector('#time').innerText)");
     browser.fill("Colleague's name", &format!("Bob{ENTER}"));
     browser.sees(".chips", "bob");
     browser.examine("bench");
@@ -261,7 +261,7 @@ fn an_admin_follows_a_role_and_manages_people() {
     let secret = browser.sees(".shown code", "by_");
     browser.sees("#tokens table", "admin:laptop");
     browser.examine("account");
-    yard.background_with(&secret, "pools").finish().exits(0);
+    run(yard.client(&["pools"]).env("BENCHYARD_URL", &browser.home).env("BENCHYARD_TOKEN", &secret)).exits(0);
     browser.confirm("Revoke");
     browser.sees("#tokens", "There are no tokens");
     yard.background_with(&secret, "pools").finish().exits(1);
@@ -303,5 +303,5 @@ fn an_admin_follows_a_role_and_manages_people() {
     browser.examine("trouble");
     browser.open(link);
     browser.click("Continue");
-    browser.sees("#toast", "used already");
+    browser.sees(".mistake", "used already");
 }

@@ -171,6 +171,17 @@ fn every_route_is_walked_as_each_kind_of_user() {
     assert_eq!(yard.get("leases/theirs")["state"], "active");
     let site = stranger.with(&format!("Host: 80-{}.localhost", yard.bench_of("theirs")));
     assert_eq!(["/", "/.benchyard/enter?00", "/healthz"].map(|path| site.send("GET", path, None).status), [403; 3]);
+
+    // The pass to a bench's own port is for that bench's own pages.
+    yard.sh("theirs", "mkdir www; echo shop > www/index.html; httpd -h www").exits(0);
+    let opened = person(&yard, "visitor --access admin").send("GET", "/benches/theirs/site?port=80", None).head;
+    let entry = &opened[opened.find("/.benchyard").unwrap()..].lines().next().unwrap();
+    let inside = site.keeping(&site.send("GET", entry, None));
+    assert_eq!(inside.send("GET", "/", None).body, "shop\n");
+    assert_eq!(site.send("GET", entry, None).status, 403, "an entry works once");
+    for origin in ["null", "http://80-b-000000000000.localhost"] {
+        assert_eq!(inside.with(&format!("Origin: {origin}")).send("POST", "/", None).status, 403, "{origin}");
+    }
 }
 
 #[test]

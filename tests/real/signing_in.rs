@@ -46,7 +46,8 @@ fn the_server_speaks_tls_and_takes_up_a_renewed_certificate() {
 #[test]
 fn gitea_signs_people_in_behind_nginx_and_its_teams_give_access() {
     let (gitea, dir) = (Gitea::start(), tempfile::tempdir().unwrap());
-    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let reserved = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = reserved.local_addr().unwrap().port();
     let home = format!("https://127.0.0.1:{port}/yard");
     let wish = json!({ "name": "Benchyard", "confidential_client": true, "redirect_uris": [format!("{home}/sign-in/oidc/back")] });
     let application = gitea.call("qa", "user/applications/oauth2", Some(wish));
@@ -75,6 +76,7 @@ fn gitea_signs_people_in_behind_nginx_and_its_teams_give_access() {
     );
     fs::write(dir.path().join("nginx.conf"), settings).unwrap();
     certify(dir.path());
+    drop(reserved);
     let mut nginx = Command::new(format!("{}/browser/sbin/nginx", std::env::var("BENCHYARD_PROGRAMS").unwrap()));
     let nginx =
         Running::start(nginx.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(dir.path()).stdin(Stdio::null()));

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
-use reqwest::{Certificate, Client, Method, Proxy, RequestBuilder, Response, redirect};
+use reqwest::{Client, Method, Proxy, RequestBuilder, Response, redirect};
 
 use crate::lab::Remote;
 
@@ -32,8 +32,7 @@ impl Clients {
             .connect_timeout(CONNECT)
             .timeout(Duration::from_secs(120));
         if let Some(ca) = &remote.ca {
-            let bundle = std::fs::read(ca).with_context(|| format!("cannot read `ca` at {}", ca.display()))?;
-            client = client.tls_certs_merge(Certificate::from_pem_bundle(&bundle)?);
+            client = client.tls_certs_merge(crate::settings::certificates(ca)?);
         }
         if let Some(proxy) = &remote.proxy {
             client = client.proxy(Proxy::all(proxy).ok().context("`proxy` under `git` is not a URL")?);

@@ -27,8 +27,7 @@ fn client(destination: &Destination) -> Result<Client> {
         .redirect(reqwest::redirect::Policy::none())
         .user_agent(concat!("benchyard/", env!("CARGO_PKG_VERSION")));
     if let Some(ca) = &destination.ca {
-        let read = || anyhow::Ok(reqwest::Certificate::from_pem_bundle(&std::fs::read(ca)?)?);
-        client = client.tls_certs_merge(read().with_context(|| format!("cannot use {} as its `ca`", ca.display()))?);
+        client = client.tls_certs_merge(crate::settings::certificates(ca)?);
     }
     if let Some(proxy) = &destination.proxy {
         client = client.proxy(reqwest::Proxy::all(proxy).ok().context("its `proxy` is not a URL")?);

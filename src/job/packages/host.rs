@@ -33,8 +33,7 @@ impl Host {
             .read_timeout(Duration::from_secs(60))
             .timeout(PATIENCE);
         if let Some(ca) = &access.ca {
-            let bundle = std::fs::read(ca).with_context(|| format!("cannot read {}", ca.display()))?;
-            client = client.tls_certs_merge(reqwest::Certificate::from_pem_bundle(&bundle)?);
+            client = client.tls_certs_merge(crate::settings::certificates(ca)?);
         }
         if let Some(proxy) = &access.proxy {
             client = client.proxy(reqwest::Proxy::all(proxy)?);

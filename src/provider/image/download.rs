@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use indicatif::HumanBytes;
 use reqwest::StatusCode;
 use sha2::{Digest, Sha256};
@@ -44,8 +44,7 @@ fn request(settings: &settings::Images, url: reqwest::Url) -> Result<reqwest::Re
     let mut client =
         reqwest::Client::builder().connect_timeout(Duration::from_secs(20)).read_timeout(Duration::from_secs(60));
     if let Some(ca) = &settings.ca {
-        let bundle = std::fs::read(ca).with_context(|| format!("cannot read {}", ca.display()))?;
-        client = client.tls_certs_merge(reqwest::Certificate::from_pem_bundle(&bundle)?);
+        client = client.tls_certs_merge(crate::settings::certificates(ca)?);
     }
     if let Some(proxy) = &settings.proxy {
         client = client.proxy(reqwest::Proxy::all(proxy)?);
