@@ -113,3 +113,13 @@ fn a_first_request_is_repeated_if_the_server_asks_for_it() {
         command.args(["pools", "--json"]).env("BENCHYARD_URL", url).env("BENCHYARD_TOKEN", "t").output().unwrap();
     assert_eq!(String::from_utf8_lossy(&output.stdout).trim(), "[]", "{output:?}");
 }
+
+#[test]
+fn no_command_waits_for_libvirt_to_load() {
+    let linked = Command::new("ldd").arg(env!("CARGO_BIN_EXE_benchyard")).output().unwrap().stdout;
+    let linked = String::from_utf8(linked).unwrap();
+    assert!(
+        linked.contains("libc.so") && !linked.contains("libvirt"),
+        "add what `nm -D` lists of it to libvirt/library.rs:\n{linked}"
+    );
+}

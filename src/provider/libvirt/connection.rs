@@ -22,6 +22,7 @@ impl Connection {
         if let Some(connect) = open.as_ref().filter(|connect| connect.is_alive().unwrap_or(false)) {
             return Ok(connect.clone());
         }
+        super::library::load()?;
         start_event_loop();
         let connect = Connect::open(Some(&self.uri)).map_err(plainly).with_context(|| {
             format!(

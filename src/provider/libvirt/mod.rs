@@ -6,6 +6,7 @@ mod connection;
 mod domain;
 mod gate;
 mod host;
+mod library;
 mod memory;
 mod monitor;
 mod peers;

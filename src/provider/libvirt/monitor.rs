@@ -36,7 +36,7 @@ pub fn children(domain: &Domain, path: &str) -> Result<Vec<String>> {
 /// Hands QEMU an open file under a name, so that it needs no right to the file's path.
 pub fn pass(domain: &Domain, name: &str, file: impl AsFd) -> Result<()> {
     let request = CString::new(json!({ "execute": "getfd", "arguments": { "fdname": name } }).to_string())?;
-    // Looked up now, so that the program still starts with a libvirt older than 8.2.
+    // Looked up now, so that all else still works with a libvirt older than 8.2.
     // SAFETY: the name is a C string.
     let symbol = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"virDomainQemuMonitorCommandWithFiles".as_ptr()) };
     ensure!(!symbol.is_null(), "passing a file to QEMU needs libvirt 8.2 or later");
