@@ -17,7 +17,7 @@ function newProcessId() {
 function openScreen(section, signal) {
   const style = getComputedStyle(section);
   const theme = { background: style.getPropertyValue("--screen"), foreground: "#e3eaed" };
-  const terminal = new Terminal({ theme, fontFamily: style.getPropertyValue("--mono"), fontSize: 14, scrollback: 10000, minimumContrastRatio: 4.5 });
+  const terminal = new Terminal({ theme, fontFamily: style.getPropertyValue("--mono"), fontSize: 14, lineHeight: 1.15, scrollback: 10000, minimumContrastRatio: 4.5 });
   const [fit, screen] = [new FitAddon(), section.querySelector(".screen")];
   terminal.loadAddon(fit);
   terminal.open(screen);

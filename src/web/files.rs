@@ -51,6 +51,10 @@ async fn copy_out(OnBench(guest): OnBench, note: Noted, Query(place): Query<Plac
 #[utoipa::path(put, path = "/benches/{bench}/files", params(("bench" = String, Path), Place), request_body(content_type = TAR), responses((status = NO_CONTENT)))]
 async fn copy_in(OnBench(guest): OnBench, note: Noted, Query(place): Query<Place>, archive: Body) -> Reply<StatusCode> {
     note.add(&place.path);
+    // A new bench has none yet, and it would be taken for the name of the copy.
+    if absolute(&place.path).split('/').nth(1) == WORK.strip_prefix('/') {
+        guest.put_directory(WORK, Default::default()).await?;
+    }
     guest.unpack(&absolute(&place.path), place.single, reader(archive)).await?;
     Ok(StatusCode::NO_CONTENT)
 }

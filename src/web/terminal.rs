@@ -69,7 +69,7 @@ async fn attach_terminal(
         };
         let process = at.process.to_string();
         let ended = tokio::select! {
-            ended = relay(&mut socket, &guest, &process, position.offset, || still_allowed()) => ended,
+            ended = relay(&mut socket, &guest, &process, position.offset, still_allowed) => ended,
             () = app.pool.stopping() => return,
         };
         let gone = ended.is_err_and(|error| matches!(error.downcast_ref(), Some(guest::Error::Refused(_))));

@@ -171,7 +171,7 @@ fn failing_job() -> String {
 echo evidence-$((6 * 7)) > evidence
 echo {PICTURE} | base64 -d > 'cart #1.png'
 echo '<script>document.title = "ran"</script>' > report.html
-also=; test $BENCHYARD_PARAM_ROUND = first || {{ GATE; seq 1000000; also='<failure message="total is 3"/><system-out>[[ATTACHMENT|cart #1.png]]</system-out>'; }}
+also=; test $BENCHYARD_PARAM_ROUND = first || {{ GATE; seq 100000 | sed 's/$/ is one of the many lines that a long test run prints/'; also='<failure message="total is 3"/><system-out>[[ATTACHMENT|cart #1.png]]</system-out>'; }}
 echo "<testsuite name='shop'><testcase name='login'/><testcase name='&lt;b>old&lt;/b>'><failure/></testcase><testcase name='checkout'>$also</testcase></testsuite>" > tests.xml
 exit 1"#
     );
@@ -197,13 +197,15 @@ fn a_tester_watches_a_run_fail_and_enters_its_bench() {
     browser.value("window.sameLoad = true");
     held.pass();
     browser.sees("h1", "failed");
-    browser.sees(".log", "\n1000000");
+    browser.sees(".log", "\n100000 is");
     assert_eq!(browser.value("window.sameLoad && document.querySelector('.log').textContent.length < 1e6"), true);
     let failures = browser.sees("#failures summary", "known").split_whitespace().collect::<Vec<_>>().join(" ");
     assert_eq!(failures, "new checkout shop 0ms known <b>old</b> shop 0ms");
     browser.click("Start");
     browser.sees(".log", HOSTILE);
-    browser.finds("(log => (log.scrollTop = 1e9, log.textContent.includes('\\n60000\\n60001\\n')))(document.querySelector('.log'))");
+    browser.finds(
+        "(log => (log.scrollTop = 1e9, log.textContent.includes('prints\\n8000 is')))(document.querySelector('.log'))",
+    );
 
     browser.value("document.querySelector('#failures img').scrollIntoView()");
     browser.finds("document.querySelector('#failures img').naturalWidth === 8");
@@ -304,4 +306,21 @@ fn an_admin_follows_a_role_and_manages_people() {
     browser.open(link);
     browser.click("Continue");
     browser.sees(".mistake", "used already");
+}
+
+#[test]
+fn the_pages_of_a_list_show_each_run_once() {
+    let job = json!({ "role": "r", "matrix": { "n": (0..60).map(|n| format!("n{n}")).collect::<Vec<_>>() }, "steps": [{ "run": "true" }] });
+    let yard = Yard::start(Flavour::Podman, &[("roles/r.yaml", &tiny("")), ("jobs/wide.yaml", &job.to_string())]);
+    yard.by("quota user:jobs 0").exits(0);
+    yard.by("start wide").exits(0);
+    let (mut next, mut seen) = (Some("runs?job=wide&state=".to_owned()), Vec::new());
+    while let Some(path) = next {
+        let page = yard.request("GET", &format!("/{path}"), &yard.token(), None).1;
+        seen.push(page.split("<tr id=\"").skip(1).map(|row| row[..14].to_owned()).collect::<Vec<_>>());
+        next =
+            page.split_once("\">Older").map(|(before, _)| before.rsplit_once("\"./").unwrap().1.replace("&#38;", "&"));
+    }
+    assert_eq!(seen.iter().map(Vec::len).collect::<Vec<_>>(), [25, 25, 10]);
+    assert_eq!(seen.concat().iter().collect::<std::collections::BTreeSet<_>>().len(), 60);
 }

@@ -1,6 +1,8 @@
 //! Who may do what.
 
 use std::collections::BTreeSet;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -169,19 +171,43 @@ fn every_route_is_walked_as_each_kind_of_user() {
     }
     assert_eq!(people[2].send("GET", "/api/v1/pools", None).status, 401, "after signing out");
     assert_eq!(yard.get("leases/theirs")["state"], "active");
-    let site = stranger.with(&format!("Host: 80-{}.localhost", yard.bench_of("theirs")));
+}
+
+#[test]
+fn a_benchs_web_port_is_for_its_own_pages_and_passes_upgrades() {
+    let yard = Yard::start(Flavour::Podman, &[("roles/r.yaml", &tiny(""))]);
+    yard.by("lease r --name shop").exits(0);
+    let echo = r"printf 'HTTP/1.1 101 Go\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n'; exec cat";
+    std::fs::write(yard.path("echo"), format!("while read -r line && test ${{#line}} -gt 1; do :; done; {echo}"))
+        .unwrap();
+    yard.by("cp echo shop:").exits(0);
+    yard.sh("shop", "echo shop > index.html; httpd; setsid nc -ll -p 81 -e sh echo >/dev/null 2>&1 & until nc localhost 81 </dev/null; do sleep 0.1; done").exits(0);
+    let (admin, host) =
+        (person(&yard, "ops --access admin"), |port| format!("Host: {port}-{}.localhost", yard.bench_of("shop")));
+    let site = Client::new(&yard.url).with(&host(80));
     assert_eq!(["/", "/.benchyard/enter?00", "/healthz"].map(|path| site.send("GET", path, None).status), [403; 3]);
 
-    // The pass to a bench's own port is for that bench's own pages.
-    yard.sh("theirs", "mkdir www; echo shop > www/index.html; httpd -h www").exits(0);
-    let opened = person(&yard, "visitor --access admin").send("GET", "/benches/theirs/site?port=80", None).head;
-    let entry = &opened[opened.find("/.benchyard").unwrap()..].lines().next().unwrap();
+    let opened = admin.send("GET", "/benches/shop/site?port=80", None).head;
+    let entry = opened[opened.find("/.benchyard").unwrap()..].lines().next().unwrap();
     let inside = site.keeping(&site.send("GET", entry, None));
     assert_eq!(inside.send("GET", "/", None).body, "shop\n");
     assert_eq!(site.send("GET", entry, None).status, 403, "an entry works once");
     for origin in ["null", "http://80-b-000000000000.localhost"] {
         assert_eq!(inside.with(&format!("Origin: {origin}")).send("POST", "/", None).status, 403, "{origin}");
     }
+
+    let mut socket = TcpStream::connect(yard.url.trim_start_matches("http://")).unwrap();
+    let (cookie, mut lines) =
+        (inside.flags.last().unwrap(), BufReader::new(socket.try_clone().unwrap()).lines().map(Result::unwrap));
+    write!(socket, "GET / HTTP/1.1\r\n{}\r\n{cookie}\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n", host(81))
+        .unwrap();
+    let head: Vec<_> = lines.by_ref().take_while(|line| !line.is_empty()).collect();
+    assert!(head[0].contains("101"), "{head:?}");
+    writeln!(socket, "there and back").unwrap();
+    assert_eq!(lines.next().unwrap(), "there and back");
+
+    admin.on_our_page().send("DELETE", "/api/v1/session", None);
+    assert_eq!(inside.send("GET", "/", None).status, 403, "after signing out");
 }
 
 #[test]

@@ -106,6 +106,8 @@ fn an_owner_is_mailed_once_for_each_deadline() {
     approach(&yard);
     let link = format!("https://by.example.com/benches/{}", yard.bench_of("b"));
     assert_eq!(smtp.mail("bench b expires soon").says(&link).says("will be stopped").to, ["ann@example.com"]);
+    let page = |yard: &Yard| yard.request("GET", "/benches/b", &yard.token(), None).1;
+    assert!(page(&yard).contains("it is then stopped, and deleted 1d later"));
     let states = |yard: &Yard| {
         let all = yard.by("outbox --json").json();
         all.as_array().unwrap().iter().map(|message| message["state"].as_str().unwrap().to_owned()).collect::<Vec<_>>()
@@ -125,6 +127,7 @@ fn an_owner_is_mailed_once_for_each_deadline() {
 
     expire(&yard, "b");
     smtp.mail("bench b has expired and is stopped").says(&link).says("benchyard extend l-");
+    assert!(page(&yard).contains("Extend it to get it back"));
     assert_eq!((smtp.mails().len(), states(&yard).len()), (2, 3));
     yard.by("release b").exits(0);
     yard.assert_no_leak(1);

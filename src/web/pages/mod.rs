@@ -78,8 +78,8 @@ impl Page {
         format!("static/{}", *assets::VERSION)
     }
 
-    fn section(&self) -> &str {
-        self.uri.path().split('/').nth(1).unwrap_or_default()
+    fn is_in(&self, section: &str) -> bool {
+        self.uri.path().split('/').nth(1) == Some(section)
     }
 
     fn here(&self) -> &str {
