@@ -44,7 +44,7 @@ export const pause = (milliseconds) => new Promise((resolve) => setTimeout(resol
 /** Shows what a message puts between backticks as code. */
 export function write(element, text) {
   const code = (textContent) => Object.assign(document.createElement("code"), { textContent });
-  element.replaceChildren(...text.split("`").map((piece, index) => (index % 2 ? code(piece) : piece)));
+  element.replaceChildren(...text.split("`").map((piece, index) => (index % 2 ? code(piece) : piece)).filter(Boolean));
 }
 
 let fading;

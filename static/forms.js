@@ -60,6 +60,7 @@ export async function attend(form, work) {
   if (form.ariaBusy) return;
   form.ariaBusy = "true";
   clearMistakes(form);
+  toast("");
   try {
     await work();
   } catch (refusal) {
@@ -88,7 +89,10 @@ async function submit(form, verb) {
     shown.querySelector("button").focus();
   }
   if (done) toast(done);
+  const around = form.parentElement;
   await refresh();
+  // Its button may be gone, and the keyboard would have to start again at the top.
+  if (document.activeElement === document.body) Object.assign(around, { tabIndex: -1 }).focus({ preventScroll: true });
 }
 
 document.addEventListener("submit", (event) => {

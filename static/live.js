@@ -10,7 +10,7 @@ let asked = 0;
 
 const callbacks = {
   beforeNodeMorphed: (old, fresh) => !(old.hasAttribute?.("data-keep") && old.id === fresh.id),
-  beforeAttributeUpdated: (name, node) => !(name === "open" && touched.has(node)),
+  beforeAttributeUpdated: (name, node) => name !== "tabindex" && !(name === "open" && touched.has(node)),
 };
 const touched = new WeakSet();
 main.addEventListener("click", (event) => {

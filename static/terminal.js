@@ -35,6 +35,7 @@ function openScreen(section, signal) {
     return !(copies || (shiftKey && key === "Tab") || (ctrlKey && shiftKey && key === "V"));
   });
   section.addEventListener("copy", () => setTimeout(() => terminal.clearSelection()));
+  section.querySelector("[data-do=skip]").onclick = () => document.querySelector("#tools select").focus();
   section.querySelector("[data-do=enlarge]").onclick = async () => {
     await (document.fullscreenElement ? document.exitFullscreen() : section.requestFullscreen());
     terminal.focus();
@@ -49,7 +50,7 @@ function openScreen(section, signal) {
 export async function mount(section, signal) {
   const terminal = openScreen(section, signal);
   const say = (text) => (section.querySelector("[role=status]").textContent = text);
-  const key = `terminal ${section.dataset.bench}`;
+  const key = `terminal ${section.dataset.user} ${section.dataset.bench}`;
   // `marks` are offsets of frames, the oldest of which a replay starts at.
   let shell = JSON.parse(sessionStorage.getItem(key));
   let received = shell?.marks[0] ?? 0;

@@ -215,6 +215,17 @@ impl Runs {
         self.live(id).inspect(|live| live.heartbeat.notify_one());
     }
 
+    /// Cancels all of a job's runs that are not over.
+    pub async fn cancel_all(&self, job: &str) -> Result<()> {
+        let mut runs = self.pool.store.unfinished_runs().await?;
+        runs.retain(|run| run.job.as_deref() == Some(job));
+        if runs.is_empty() {
+            self.job(job)?;
+        }
+        // At once, or each that ends would let the next one start.
+        futures_util::future::try_join_all(runs.iter().map(|run| self.cancel(run.id))).await.map(drop)
+    }
+
     /// Returns once the run is over. One that has its verdict already keeps it.
     pub async fn cancel(&self, id: RunId) -> Result<Run> {
         if let Some(live) = self.live(id) {

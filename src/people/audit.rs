@@ -51,6 +51,10 @@ impl People {
     /// Newest first.
     pub async fn audit(&self, user: Option<&str>, before: Option<i64>, limit: u32) -> Result<Vec<AuditEntry>> {
         self.write_audit().await?;
-        self.store.audit(user, before, limit).await
+        let account = match user {
+            Some(user) => self.store.account(&user.to_lowercase()).await?,
+            None => None,
+        };
+        self.store.audit(account.as_ref().map(|account| account.name.as_str()).or(user), before, limit).await
     }
 }

@@ -103,7 +103,7 @@ impl Pool {
 
     pub fn ttl_or_default(&self, ttl: Option<Span>) -> Result<Duration> {
         let ttl = ttl.map_or(Duration::from_secs(7200).min(self.settings.leases.max_ttl.0), |ttl| ttl.0);
-        self.check_ttl("a time to live", ttl).map_err(|error| Refusal::Field("ttl", error.to_string()))?;
+        self.check_ttl("a lifetime", ttl).map_err(|error| Refusal::Field("ttl", error.to_string()))?;
         Ok(ttl)
     }
 
@@ -152,7 +152,7 @@ impl Pool {
                 plain && !like_an_id,
                 Refusal::Field(
                     "name",
-                    "a lease's name is up to 40 letters, digits, `-`, `_` and `.`, and no id".into()
+                    "a name has up to 40 letters, digits, `-`, `_` and `.`, with no spaces, and doesn't look like an id".into()
                 )
             );
         }

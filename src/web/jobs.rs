@@ -16,6 +16,7 @@ pub(super) fn routes(all: Routes) -> Routes {
         .api(Tester, routes!(start_job))
         .api(Tester, routes!(pause_job))
         .api(Tester, routes!(resume_job))
+        .api(Tester, routes!(cancel_job))
         .api(Tester, routes!(rerun))
 }
 
@@ -41,6 +42,14 @@ async fn start_job(
 ) -> Reply<(StatusCode, Json<Vec<RunView>>)> {
     let runs = app.runs.start(&caller, &at.job, wish.unwrap_or_default().0).await?;
     Ok((StatusCode::CREATED, views(&app, runs).await?))
+}
+
+/// Cancel all of a job's runs that are not over
+#[utoipa::path(post, path = "/jobs/{job}/cancel", params(JobPath), responses((status = NO_CONTENT)))]
+async fn cancel_job(State(app): State<App>, caller: Caller, Path(at): Path<JobPath>) -> Reply<StatusCode> {
+    caller.may_steer(&at.job)?;
+    app.runs.cancel_all(&at.job).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// Stop a job from starting runs

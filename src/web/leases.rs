@@ -12,8 +12,8 @@ use super::Need::{Tester, Viewer};
 use super::{App, Caller, Json, Noted, Reply, Routes};
 use crate::ids::{BenchId, LeaseId};
 use crate::moment::Moment;
-use crate::pool::{BuildStep, LeaseRequest, Pool, Waiting};
-use crate::store::{Lease, LeaseState, Phase, Priority, Slot};
+use crate::pool::{BuildStep, LeaseRequest, Pool, Refusal, Waiting};
+use crate::store::{Access, Account, Lease, LeaseState, Phase, Priority, Slot};
 use crate::units::Span;
 
 const LONGEST_POLL: Duration = Duration::from_secs(60);
@@ -284,7 +284,13 @@ async fn share(
     Json(wish): Json<ShareWish>,
 ) -> Reply<Json<LeaseView>> {
     // Accounts' names are in lower case, however people write them.
-    let user = app.pool.store.account(&wish.user.to_lowercase()).await?.map_or(wish.user, |account| account.name);
+    let account = app.pool.store.account(&wish.user.to_lowercase()).await?;
+    if let Some(Account { name, .. }) =
+        account.as_ref().filter(|account| account.disabled || account.access < Access::Tester)
+    {
+        Err(Refusal::Field("user", format!("{name} has no tester's access, and so could not use it; ask an admin")))?;
+    }
+    let user = account.map_or(wish.user, |account| account.name);
     note.add(&user);
     Ok(Json(view(&app.pool, app.pool.share(&caller, &reference, &user).await?)))
 }

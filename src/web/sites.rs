@@ -14,7 +14,7 @@ use reqwest::Url;
 use serde::Deserialize;
 
 use super::visitor::{Visitor, header};
-use super::{App, Caller, Need, Reply, Routes, TEXT, download, error};
+use super::{App, Caller, Need, Noted, Reply, Routes, TEXT, download, error};
 use crate::ids::BenchId;
 use crate::people::Credential;
 use crate::pool::Refusal;
@@ -43,9 +43,11 @@ async fn open(
     State(app): State<App>,
     visitor: Visitor,
     caller: Caller,
+    note: Noted,
     Path(bench): Path<String>,
     Query(wanted): Query<Wanted>,
 ) -> Reply<Redirect> {
+    note.add(wanted.port);
     Need::Person.check(&caller)?;
     let bench = app.pool.find_bench(&caller, &bench).await?.bench;
     let missing =

@@ -50,8 +50,6 @@ impl Browser {
             "--disable-sync",
             "--disable-dev-shm-usage",
         ];
-        // Other tests add and remove interfaces, which would otherwise end its requests.
-        flags.push("--disable-features=NetworkChangeNotifier");
         flags.extend(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
         let prefs = json!({  "credentials_enable_service": false, "profile.password_manager_leak_detection": false });
         let wanted = json!({

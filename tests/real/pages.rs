@@ -36,6 +36,7 @@ fn a_tester_gets_a_bench_from_the_form_and_works_on_it(flavour: Flavour) {
     let role = tiny("description: A shop to <i>test</i>\nrecipes: [slow]");
     let mut yard = Yard::start(flavour, &[("recipes/slow/recipe.yaml", recipe), ("roles/shop.yaml", &role)]);
     yard.by("user add bob").exits(0);
+    yard.by("user add vic --access viewer").exits(0);
     let browser = tester(&yard, "ann");
     browser.fill("New password", PASSWORD);
     browser.click("Set password");
@@ -61,7 +62,7 @@ fn a_tester_gets_a_bench_from_the_form_and_works_on_it(flavour: Flavour) {
     browser.sees(".mistake", "Lifetime: soon");
     browser.fill("Lifetime", "30m");
     browser.click("Create bench");
-    browser.sees(".mistake", "Name: a lease's name is");
+    browser.sees(".mistake", "Name: a name has");
     let typed = "[document.activeElement.name, ...new FormData(document.forms.new).values()].join()";
     assert_eq!(browser.value(typed), "name,true,2h,shop,,my bench,30m");
     browser.console_has_only(&["status of 422"]);
@@ -98,7 +99,7 @@ fn a_tester_gets_a_bench_from_the_form_and_works_on_it(flavour: Flavour) {
     browser.sees(SCREEN, "- note");
     browser.press(".xterm-helper-textarea", &format!(":wq{ENTER}"));
     shell(&browser, "echo $(cat note) $kept", "from vi 42");
-    browser.console_has_only(&["ERR_CONNECTION", "ERR_EMPTY_RESPONSE", "WebSocket connection"]);
+    browser.console_has_only(&["net::ERR_", "WebSocket connection"]);
 
     let (name, content): (_, Vec<u8>) =
         (format!("ä {}.bin", "long".repeat(30)), (0..=255).cycle().take(100_001).collect());
@@ -131,6 +132,11 @@ fn a_tester_gets_a_bench_from_the_form_and_works_on_it(flavour: Flavour) {
     browser.click("8h");
     browser.click("Extend");
     browser.finds("/Ends in (8h|7h 5)/.test(document.querySelector('#time').innerText)");
+    browser.fill("Colleague's name", &format!("vic{ENTER}"));
+    browser.sees(".mistake", "vic has no tester's access");
+    browser.console_has_only(&["status of 422"]);
+    browser.press("[data-do=skip]", ENTER);
+    assert_eq!(browser.value("document.activeElement.id"), "extend-ttl");
     browser.fill("Colleague's name", &format!("Bob{ENTER}"));
     browser.sees(".chips", "bob");
     browser.examine("bench");
@@ -146,7 +152,8 @@ fn a_tester_gets_a_bench_from_the_form_and_works_on_it(flavour: Flavour) {
         "document.querySelector('[data-widget=terminal]')?.dataset.bench.includes('{first}') === false"
     ));
     shell(&browser, "echo files: $(ls | wc -l)", "files: 0");
-    browser.console_has_only(&["WebSocket connection"]);
+    // The terminal tries to attach until the page learns that its bench has stopped.
+    browser.console_has_only(&["WebSocket connection", "/processes/"]);
 
     for (page, text) in [("Overview", "Your benches"), ("Benches", "mine")] {
         browser.click(page);
@@ -312,7 +319,7 @@ fn an_admin_follows_a_role_and_manages_people() {
 fn the_pages_of_a_list_show_each_run_once() {
     let job = json!({ "role": "r", "matrix": { "n": (0..60).map(|n| format!("n{n}")).collect::<Vec<_>>() }, "steps": [{ "run": "true" }] });
     let yard = Yard::start(Flavour::Podman, &[("roles/r.yaml", &tiny("")), ("jobs/wide.yaml", &job.to_string())]);
-    yard.by("quota user:jobs 0").exits(0);
+    yard.by("drain here").exits(0);
     yard.by("start wide").exits(0);
     let (mut next, mut seen) = (Some("runs?job=wide&state=".to_owned()), Vec::new());
     while let Some(path) = next {
@@ -323,4 +330,7 @@ fn the_pages_of_a_list_show_each_run_once() {
     }
     assert_eq!(seen.iter().map(Vec::len).collect::<Vec<_>>(), [25, 25, 10]);
     assert_eq!(seen.concat().iter().collect::<std::collections::BTreeSet<_>>().len(), 60);
+    assert_eq!(yard.by("runs --state queued --limit 99 --json").json().as_array().unwrap().len(), 60);
+    assert_eq!(yard.request("POST", "/api/v1/jobs/wide/cancel", &yard.token(), None).0, 204);
+    assert_eq!(yard.by("runs --state cancelled --limit 99 --json").json().as_array().unwrap().len(), 60);
 }

@@ -60,7 +60,7 @@ fn a_token_has_its_users_leases_its_priority_and_its_quota() {
     }
     assert!(!with(&other, "ssh-config").text().contains("mine") && with(&ci, "ssh-config").text().contains("mine"));
     for line in ["token create more", "token list", "token revoke ci", "quota user:qa 9", "drain here", "rebuild r"] {
-        with(&other, line).exits(1).says("an admin's token");
+        with(&other, line).exits(1).says("an admin");
     }
     with(&ci, "lease r --priority normal").exits(1).says("so high a priority");
 

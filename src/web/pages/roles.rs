@@ -11,6 +11,7 @@ use super::show::{Brief, Text, Word};
 use super::{App, Page, Reply, render};
 use crate::lab::{Explanation, Problem};
 use crate::pool::{Build, BuildStep, Census, FileDifference, PoolStatus, RoleVersion};
+use crate::store::SnapshotState;
 
 #[derive(Template)]
 #[template(path = "roles.html")]
@@ -46,6 +47,22 @@ struct Role {
 }
 
 impl Role {
+    /// On each provider, the builds that still matter, or else the last.
+    fn rollout_of<'a>(&self, version: &'a RoleVersion) -> Vec<&'a Build> {
+        let mut shown = Vec::<&Build>::new();
+        let (retired, others): (Vec<_>, Vec<_>) =
+            version.builds.iter().partition(|build| build.state == SnapshotState::Retired);
+        for build in others.into_iter().chain(retired) {
+            let says_it = |other: &&Build| {
+                other.provider == build.provider && [other.state, SnapshotState::Retired].contains(&build.state)
+            };
+            if !shown.iter().any(says_it) {
+                shown.push(build);
+            }
+        }
+        shown
+    }
+
     /// Without git's heading, unless that is all there is to say.
     fn hunks<'a>(&self, patch: &'a str) -> std::str::Lines<'a> {
         patch[patch.find("\n@@").map_or(0, |at| at + 1)..].lines()

@@ -7,7 +7,7 @@ use axum::extract::{Query, State};
 use axum::response::Response;
 use serde::Deserialize;
 
-use super::show::{Brief, Word, unless_empty};
+use super::show::{Brief, Word, command_line, unless_empty};
 use super::{App, Page, ROWS, Reply, older, render};
 use crate::ids::RunId;
 use crate::job::{Cause, Order, Summary};
@@ -38,7 +38,7 @@ impl Row {
     fn of(run: Run) -> anyhow::Result<Row> {
         let what = match Cause::of(&run)? {
             Some(cause) => cause.to_string(),
-            None => format!("{:.200}", Order::of(&run)?.command.join(" ")),
+            None => command_line(&Order::of(&run)?.command),
         };
         let took = run.started_at.map(|start| run.finished_at.unwrap_or_else(Moment::now).since(start));
         Ok(Row { what, tests: Summary::of(&run)?.tests, took, run })
@@ -57,6 +57,10 @@ impl Listing {
         let mut runs = app.pool.store.runs(wanted, ROWS + 1).await?;
         let older = older(&mut runs).map(|run| run.id);
         Ok(Listing { filter, older, rows: runs.into_iter().map(Row::of).collect::<Result<_, _>>()? })
+    }
+
+    pub fn has_unfinished(&self) -> bool {
+        self.rows.iter().any(|row| !row.run.state.is_final())
     }
 
     /// Each state, and whether it is the one chosen.

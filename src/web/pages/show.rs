@@ -83,6 +83,11 @@ impl Text for str {
     }
 }
 
+/// As a shell would take it.
+pub fn command_line(words: &[String]) -> String {
+    format!("{:.300}", shlex::try_join(words.iter().map(String::as_str)).unwrap_or_default())
+}
+
 /// A form sends a filter that is not set as an empty value.
 pub fn unless_empty<'de, D: Deserializer<'de>, T: Deserialize<'de>>(from: D) -> Result<Option<T>, D::Error> {
     let text = Some(String::deserialize(from)?).filter(|text| !text.is_empty());
