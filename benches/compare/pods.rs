@@ -21,7 +21,7 @@ pub fn measure() -> Result<Vec<Comparison>> {
     };
 
     output(Command::new(BENCHYARD).args(["init", "."]))?;
-    sh("rm lab/roles/*")?;
+    sh("rm lab/roles/* lab/jobs/*")?;
     fs::write("lab/images/tiny.yaml", format!("container: {IMAGE}"))?;
     fs::write("lab/roles/plain.yaml", "image: tiny\nsize: { memory: 128MiB }\npool: { warm: 3 }")?;
     let provider = format!("kind: kubernetes, kubeconfig: {kubeconfig}, pull_policy: never, overcommit: 8");

@@ -35,7 +35,7 @@ fn set_warm(server: &Server, warm: usize) -> Result<Vec<String>> {
 
 pub fn measure() -> Result<Vec<Comparison>> {
     output(Command::new(BENCHYARD).args(["init", "."]))?;
-    sh("rm lab/roles/*; ssh-keygen -q -t ed25519 -N '' -f key")?;
+    sh("rm lab/roles/* lab/jobs/*; ssh-keygen -q -t ed25519 -N '' -f key")?;
     for (path, content) in workload::files(&fs::read_to_string("key.pub")?) {
         fs::create_dir_all(Path::new(path).parent().context("no folder")?)?;
         fs::write(path, content)?;
