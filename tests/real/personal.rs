@@ -97,7 +97,9 @@ fn an_owner_is_mailed_once_for_each_deadline() {
     let settings = json!({ "smtp": smtp.settings(), "public_url": "https://by.example.com/" });
     let mut yard = Yard::with(Flavour::Podman, settings, &[("roles/r.yaml", &tiny(""))]);
     let approach = |yard: &Yard| {
-        sql(yard, "UPDATE leases SET deadline = (strftime('%s', 'now') + 840) * 1000000");
+        // To the microsecond, because a deadline that was told of once is not told of again.
+        let deadline = benchyard::moment::Moment::now() + std::time::Duration::from_mins(14);
+        sql(yard, &format!("UPDATE leases SET deadline = {}", deadline.micros()));
         wake(yard);
     };
     yard.by("lease r --name ci").exits(0);

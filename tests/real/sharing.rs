@@ -59,7 +59,9 @@ fn a_token_has_its_users_leases_its_priority_and_its_quota() {
         assert_eq!(yard.request("GET", &format!("/api/v1/benches/mine/{path}"), &other, None).0, 403);
     }
     assert!(!with(&other, "ssh-config").text().contains("mine") && with(&ci, "ssh-config").text().contains("mine"));
-    for line in ["token create more", "token list", "token revoke ci", "quota user:qa 9", "drain here", "rebuild r"] {
+    assert_eq!(with(&other, "token list --json").exits(0).json(), json!([]));
+    with(&other, "token revoke ci").exits(1).says("you have no token `ci`");
+    for line in ["token create more", "quota user:qa 9", "drain here", "rebuild r"] {
         with(&other, line).exits(1).says("an admin");
     }
     with(&ci, "lease r --priority normal").exits(1).says("so high a priority");
