@@ -19,6 +19,16 @@ pub enum Event {
     Exit(Exit),
 }
 
+impl Event {
+    /// The frame in which the API passes it on.
+    pub fn encode(&self) -> bytes::Bytes {
+        match self {
+            Event::Output(output) => frame::encode(output.kind, &output.payload),
+            Event::Exit(exit) => frame::encode(Kind::Exit, serde_json::json!(exit).to_string().as_bytes()),
+        }
+    }
+}
+
 /// A process's output, from some offset on.
 pub struct Attachment {
     stream: Stream,

@@ -7,7 +7,7 @@ use axum::extract::{FromRequestParts, Path, Query, Request, State};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use benchyard_agent::frame::{self, Kind};
+use benchyard_agent::frame;
 use benchyard_agent::protocol::{Io, SPOOL_BYTES, Spec, Window};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -159,10 +159,8 @@ async fn process_output(
         let Some(mut process) = process else { return Ok::<_, guest::Error>(None) };
         // What is still on its way to the client stays in the spool.
         process.acknowledge(process.offset().saturating_sub(SPOOL_BYTES as u64 / 2)).await?;
-        Ok(Some(match process.next().await? {
-            Event::Output(output) => (frame::encode(output.kind, &output.payload), Some(process)),
-            Event::Exit(exit) => (frame::encode(Kind::Exit, serde_json::json!(exit).to_string().as_bytes()), None),
-        }))
+        let event = process.next().await?;
+        Ok(Some((event.encode(), matches!(event, Event::Output(_)).then_some(process))))
     });
     Ok(download(BYTES, Body::from_stream(frames)))
 }

@@ -144,7 +144,7 @@ impl Routes {
 }
 
 /// A browser sends its cookies whichever page asks, so a change must come from one of ours.
-pub fn check_origin(app: &App, visitor: &Visitor, request: &Parts) -> Result<(), Refusal> {
+fn check_origin(app: &App, visitor: &Visitor, request: &Parts) -> Result<(), Refusal> {
     let safe = matches!(request.method, Method::GET | Method::HEAD) && !request.headers.contains_key(header::UPGRADE);
     let ours = [Some(visitor.origin.clone()), app.pool.settings.public_address()];
     let from_ours = header(request, header::ORIGIN)

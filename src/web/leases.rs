@@ -29,7 +29,7 @@ pub(super) fn routes(all: Routes) -> Routes {
         .api(Viewer, routes!(waiting_steps))
 }
 
-#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LeaseWish {
     /// One bench of each, all or none.
@@ -64,37 +64,20 @@ pub struct LeaseWish {
 
 impl LeaseWish {
     /// With the defaults filled in.
-    pub(super) fn request(self, pool: &Pool) -> anyhow::Result<LeaseRequest> {
-        let LeaseWish {
-            roles,
-            name,
-            image,
-            reference,
-            with_secrets,
-            priority,
-            ttl,
-            wait,
-            require_current,
-            tentative,
-            personal,
-        } = self;
-        let mut ttl = pool.ttl_or_default(ttl)?;
-        if tentative {
-            ttl = ttl.min(pool.settings.runs.heartbeat.0);
-        }
-        let wait = wait.map_or(Duration::from_secs(600), |wait| wait.0);
+    fn request(self, pool: &Pool) -> anyhow::Result<LeaseRequest> {
+        let ttl = pool.ttl_or_default(self.ttl)?;
         Ok(LeaseRequest {
-            roles,
-            name,
-            image,
-            reference,
-            with_secrets,
-            priority,
-            ttl,
-            wait,
-            require_current,
-            personal,
-            tentative,
+            roles: self.roles,
+            name: self.name,
+            image: self.image,
+            reference: self.reference,
+            with_secrets: self.with_secrets,
+            priority: self.priority,
+            ttl: if self.tentative { ttl.min(pool.settings.runs.heartbeat.0) } else { ttl },
+            wait: self.wait.map_or(Duration::from_secs(600), |wait| wait.0),
+            require_current: self.require_current,
+            personal: self.personal,
+            tentative: self.tentative,
         })
     }
 }

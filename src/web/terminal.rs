@@ -7,7 +7,7 @@ use axum::Extension;
 use axum::extract::ws::{CloseFrame, Message, WebSocket, WebSocketUpgrade};
 use axum::extract::{Path, Query, State};
 use axum::response::Response;
-use benchyard_agent::frame::{self, Kind};
+
 use benchyard_agent::protocol::{APPEND, SPOOL_BYTES};
 use futures_util::{SinkExt, StreamExt};
 use serde::Deserialize;
@@ -95,12 +95,9 @@ async fn relay<F: Future<Output = Result<()>>>(
             let shown = *shown.subscribe().wait_for(|shown| output.offset() < shown.saturating_add(AHEAD)).await?;
             // What is kept lets a page that is loaded again draw its screen.
             output.acknowledge(shown.min(output.offset()).saturating_sub(SPOOL_BYTES as u64 / 2)).await?;
-            let (frame, last) = match output.next().await? {
-                Event::Output(frame) => (frame::encode(frame.kind, &frame.payload), false),
-                Event::Exit(exit) => (frame::encode(Kind::Exit, &serde_json::to_vec(&exit)?), true),
-            };
-            to.lock().await.send(Message::Binary(frame)).await?;
-            if last {
+            let event = output.next().await?;
+            to.lock().await.send(Message::Binary(event.encode())).await?;
+            if matches!(event, Event::Exit(_)) {
                 return Ok(());
             }
         }
