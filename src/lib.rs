@@ -14,6 +14,7 @@ pub mod recipe;
 pub mod results;
 pub mod settings;
 pub mod store;
+pub mod term;
 pub mod units;
 pub mod web;
 pub mod yaml;

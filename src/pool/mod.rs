@@ -41,7 +41,7 @@ pub use crate::lab::FileDifference;
 use crate::moment::Moment;
 pub use crate::progress::BuildStep;
 use crate::progress::Progress;
-use crate::provider::{self, Images};
+use crate::provider::{Images, Provider};
 use crate::settings::Settings;
 use crate::store::{Lease, Snapshot, Store};
 pub use broken::BrokenRole;
@@ -134,13 +134,16 @@ fn back_off(first: Duration, failures: u32) -> Duration {
 
 impl Pool {
     /// Reads the lab and takes over what an earlier server left. Nothing is started yet.
-    pub async fn open(settings: Arc<Settings>, store: Store, stopping: CancellationToken) -> Result<Arc<Pool>> {
-        let images = Images::new(&settings);
+    pub async fn open(
+        settings: Arc<Settings>,
+        store: Store,
+        stopping: CancellationToken,
+        images: Arc<Images>,
+        providers: Vec<(String, Arc<dyn Provider>)>,
+    ) -> Result<Arc<Pool>> {
         let owner = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let mut sites = BTreeMap::new();
-        for (name, provider) in
-            provider::open_all(&settings, store.installation().await?, &settings.data.join("providers"), &images)
-        {
+        for (name, provider) in providers {
             let epoch = store.claim_provider(&name, &owner).await?;
             sites.insert(name.clone(), Site::new(name, provider, epoch));
         }

@@ -32,6 +32,7 @@ use anyhow::{Context, Result};
 use sqlx::any::AnyPoolOptions;
 use sqlx::{Any, AnyPool, Executor};
 
+use crate::term::Term;
 pub use accounts::Account;
 pub use audit::AuditEntry;
 pub use benches::{Bench, BenchState};
@@ -51,8 +52,27 @@ pub use usage::Counts;
 
 pub type Transaction = sqlx::Transaction<'static, Any>;
 
+/// Whether the database or the blob store failed, and not the work itself, which is then worth taking up again.
+pub fn is_outage(error: &anyhow::Error) -> bool {
+    error.chain().filter_map(|cause| cause.downcast_ref()).any(|error| match error {
+        sqlx::Error::Io(_) | sqlx::Error::Tls(_) | sqlx::Error::PoolTimedOut | sqlx::Error::PoolClosed => true,
+        // PostgreSQL's classes for connections, resources and shutdowns; SQLite's codes for a full or failing disk.
+        sqlx::Error::Database(error) => error.code().is_some_and(|code| match code.len() {
+            5 => ["08", "53", "57", "58", "25"].contains(&&code[..2]),
+            _ => code.parse::<u32>().is_ok_and(|code| matches!(code & 0xff, 10 | 13)),
+        }),
+        _ => false,
+    }) || error.is::<Outage>()
+}
+
+/// As an error's context, makes it count for [`is_outage`].
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Outage(pub String);
+
 #[derive(Clone)]
 pub struct Store {
+    pub term: Term,
     readers: AnyPool,
     /// One connection: SQLite has one writer, and a queue is faster than its busy-waiting.
     writer: AnyPool,
@@ -81,6 +101,7 @@ impl Store {
             let writer = connect(1).await?;
             sqlx::migrate!("migrations/sqlite").run(&writer).await?;
             anyhow::Ok(Store {
+                term: Term::endless(),
                 readers: connect(4).await?,
                 writer,
                 enqueued: Default::default(),

@@ -20,6 +20,7 @@ use crate::job::Runs;
 use crate::moment::Moment;
 use crate::people::{FIRST_ADMIN, People};
 use crate::pool::Pool;
+use crate::provider::{self, Images};
 use crate::settings::Settings;
 use crate::store::{Access, Store, Token};
 
@@ -93,7 +94,10 @@ pub async fn serve(settings: Settings) -> Result<()> {
         listener.with_context(|| format!("cannot listen on {}; change `listen` in the settings", settings.listen))?;
     ensure_admin_token(&data.store, &settings.data).await?;
     let stopping = CancellationToken::new();
-    let pool = Pool::open(Arc::new(settings), data.store.clone(), stopping.clone()).await?;
+    let images = Images::new(&settings);
+    let providers =
+        provider::open_all(&settings, data.store.installation().await?, &settings.data.join("providers"), &images);
+    let pool = Pool::open(Arc::new(settings), data.store.clone(), stopping.clone(), images, providers).await?;
     let runs = Runs::open(pool.clone()).await?;
 
     let people = Arc::new(People::new(data.store.clone(), pool.settings.clone()));
