@@ -28,6 +28,12 @@ macro_rules! id {
         pub struct $name(u64);
 
         impl $name {
+            /// The same for the same words.
+            pub fn derived(words: &[&str]) -> Self {
+                let hash = <sha2::Sha256 as sha2::Digest>::digest(words.join("\0"));
+                Self(u64::from_le_bytes(std::array::from_fn(|index| hash[index])) >> (64 - 5 * LENGTH))
+            }
+
             pub fn random() -> Self {
                 Self(u64::from_le_bytes(random()) >> (64 - 5 * LENGTH))
             }
@@ -88,6 +94,7 @@ id!(LeaseId, "lease", "l-");
 id!(RunId, "run", "r-");
 id!(ProcessId, "process", "p-");
 id!(MessageId, "message", "m-");
+id!(ServerId, "server", "");
 
 impl LeaseId {
     /// Ends the names of the benches of a lease that has no name.

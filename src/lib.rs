@@ -3,9 +3,11 @@
 pub mod cli;
 pub mod guest;
 pub mod ids;
+pub mod installation;
 pub mod job;
 pub mod lab;
 pub mod moment;
+pub mod peers;
 pub mod people;
 pub mod pool;
 pub mod progress;

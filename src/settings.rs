@@ -6,6 +6,7 @@ mod notify;
 mod provider;
 mod repositories;
 mod retention;
+mod servers;
 mod web;
 
 use std::collections::BTreeMap;
@@ -37,6 +38,9 @@ pub struct Settings {
     /// The jobs whose badges need no token; `*` for all.
     pub public_badges: Vec<String>,
     pub data: PathBuf,
+    database: Option<String>,
+    database_password: Option<Secret>,
+    pub server: servers::Server,
     pub lab: Lab,
     pub git: git::Git,
     pub forges: Forges,
@@ -61,6 +65,9 @@ impl Default for Settings {
             notify: BTreeMap::new(),
             public_badges: Vec::new(),
             data: "data".into(),
+            database: None,
+            database_password: None,
+            server: Default::default(),
             lab: Lab::default(),
             git: git::Git::default(),
             forges: Forges::default(),
@@ -275,7 +282,7 @@ impl Settings {
         let (lab, images) = (&mut self.lab, &mut self.images);
         let paths = [&mut lab.ssh_key, &mut lab.known_hosts, &mut lab.ca, &mut images.cache, &mut images.ca]
             .into_iter()
-            .chain(lab.password.iter_mut().map(|secret| &mut secret.file))
+            .chain(lab.password.iter_mut().chain(&mut self.database_password).map(|secret| &mut secret.file))
             .chain(images.logins.values_mut().map(|login| &mut login.password.file))
             .chain(self.secrets.values_mut().map(|secret| &mut secret.file))
             .chain(self.providers.values_mut().flat_map(|provider| [&mut provider.storage, &mut provider.kubeconfig]));
@@ -287,6 +294,7 @@ impl Settings {
         self.forges.validate()?;
         self.validate_notify()?;
         self.validate_web()?;
+        self.validate_servers()?;
         ensure!(!self.providers.is_empty(), "`providers` is empty; leave it out to use the local Podman");
         self.providers.iter().try_for_each(|(name, provider)| provider.validate(name))?;
         for (key, span) in [

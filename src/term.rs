@@ -1,6 +1,7 @@
 //! A server's right to act, which lapses unless it is renewed. Whatever changes the outside world
 //! waits for it first, so a server that was frozen or cut off does nothing that its successor could mind.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,8 +17,8 @@ pub fn uptime() -> Duration {
 pub struct Term {
     /// Higher for each later term.
     pub epoch: u64,
-    /// As [`uptime`].
-    until: Arc<watch::Sender<Duration>>,
+    /// Since when it has been held without a break, and until when; as [`uptime`].
+    span: Arc<watch::Sender<Range<Duration>>>,
 }
 
 impl Term {
@@ -27,22 +28,29 @@ impl Term {
     }
 
     pub fn new(epoch: u64, until: Duration) -> Term {
-        Term { epoch, until: Arc::new(watch::Sender::new(until)) }
+        Term { epoch, span: Arc::new(watch::Sender::new(Duration::ZERO..until)) }
     }
 
     pub fn last_until(&self, until: Duration) {
-        self.until.send_replace(until);
+        let now = uptime();
+        self.span.send_modify(|span| *span = if now < span.end { span.start } else { now }..until);
     }
 
     pub fn is_held(&self) -> bool {
-        uptime() < *self.until.borrow()
+        self.has_lasted(Duration::ZERO)
+    }
+
+    /// Whether it has been held all this time, so that a client's silence is the client's own.
+    pub fn has_lasted(&self, time: Duration) -> bool {
+        let (now, span) = (uptime(), self.span.borrow());
+        span.start <= now.saturating_sub(time) && now < span.end
     }
 
     /// Never returns once another server has taken over.
     pub async fn held(&self) {
         if !self.is_held() {
             // The sender lives as long as `self`.
-            _ = self.until.subscribe().wait_for(|until| uptime() < *until).await;
+            _ = self.span.subscribe().wait_for(|span| uptime() < span.end).await;
         }
     }
 }

@@ -78,13 +78,13 @@ pub async fn greet(
     }
 }
 
-/// The agent's side. `epoch` is the newest claim that it has seen.
+/// The agent's side. `epoch` is the newest claim that it has seen. Returns this server's.
 pub(crate) async fn welcome(
     from: &mut (impl AsyncBufRead + Unpin),
     to: &mut (impl AsyncWrite + Unpin),
     epoch: &std::sync::atomic::AtomicU64,
-) -> io::Result<()> {
-    let mut answered = None;
+) -> io::Result<u64> {
+    let (mut answered, mut claim) = (None, 0);
     loop {
         let Mark { kind, nonce, value } = scan(from).await?;
         match kind {
@@ -93,9 +93,9 @@ pub(crate) async fn welcome(
             }
             HELLO if answered != Some(nonce) => {
                 write(to, WELCOME, nonce, VERSION.into()).await?;
-                answered = Some(nonce);
+                (answered, claim) = (Some(nonce), value);
             }
-            START if answered == Some(nonce) => return Ok(()),
+            START if answered == Some(nonce) => return Ok(claim),
             _ => {}
         }
     }

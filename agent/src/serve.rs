@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures_util::TryStreamExt;
 use serde::Serialize;
@@ -23,6 +23,8 @@ type Stream = Compat<yamux::Stream>;
 pub struct Agent {
     processes: Processes,
     epoch: AtomicU64,
+    /// Fires when a server has connected.
+    arrivals: tokio::sync::watch::Sender<()>,
 }
 
 impl Agent {
@@ -33,7 +35,18 @@ impl Agent {
         mut to: impl AsyncWrite + Unpin,
     ) -> io::Result<()> {
         let mut from = BufReader::with_capacity(frame::CHUNK, from);
-        handshake::welcome(&mut from, &mut to, &self.epoch).await?;
+        let claim = handshake::welcome(&mut from, &mut to, &self.epoch).await?;
+        self.arrivals.send_replace(());
+        let mut arrivals = self.arrivals.subscribe();
+        tokio::select! {
+            biased;
+            // A server that was frozen still has its connection when it wakes.
+            _ = arrivals.wait_for(|()| self.epoch.load(Ordering::Relaxed) > claim) => Ok(()),
+            ended = self.clone().answer_all(from, to) => ended,
+        }
+    }
+
+    async fn answer_all(self: Arc<Self>, from: impl AsyncRead + Unpin, to: impl AsyncWrite + Unpin) -> io::Result<()> {
         // Buffered, so that a frame's header and body leave in one write.
         let channel = tokio::io::join(from, tokio::io::BufWriter::new(to));
         let mut connection = yamux::Connection::new(channel.compat(), mux_config(), yamux::Mode::Server);

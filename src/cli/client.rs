@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::AsyncBufReadExt;
 
 use super::screen::say;
-use crate::web::{API, Failure, LOCAL_HOST};
+use crate::web::{API, Failure, IDEMPOTENCY_KEY, LOCAL_HOST};
 
 const DEFAULT_URL: &str = "http://127.0.0.1:7070";
 /// How long a server that has answered before may be away.
@@ -103,6 +103,9 @@ impl Client {
         let response = match request.send().await {
             Ok(response) => response,
             Err(error) => {
+                // It was there, and died over this request.
+                self.answered
+                    .fetch_or(error.is_request() && !error.is_connect() && broke_off(&error), Ordering::Relaxed);
                 let cause = anyhow::Error::new(error).root_cause().to_string();
                 return Ok(Err(anyhow!(
                     "cannot reach the server at {}: {cause}; check that it runs, and BENCHYARD_URL",
@@ -178,11 +181,14 @@ impl Client {
     }
 
     pub async fn post<T: DeserializeOwned>(&self, path: &[&str], body: &impl Serialize) -> Result<T> {
-        self.once(self.request(Method::POST, path).json(body))
-            .await?
-            .json()
+        read(self.once(self.request(Method::POST, path).json(body)).await?).await
+    }
+
+    /// For a lease or a run, which is made once however often it has to be asked for.
+    pub async fn create<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
+        let key = hex::encode(crate::ids::random::<16>());
+        read(self.insist(|| Ok(self.request(Method::POST, &[path]).header(IDEMPOTENCY_KEY, &key).json(body))).await?)
             .await
-            .context("cannot read the server's answer; do the versions match?")
     }
 
     /// Frames from `path` until the server ends them, attaching again whenever the stream breaks.
@@ -215,6 +221,17 @@ impl Client {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     }
+}
+
+fn broke_off(error: &reqwest::Error) -> bool {
+    let mut causes = std::iter::successors(Some(error as &dyn std::error::Error), |cause| cause.source());
+    causes.any(|cause| {
+        cause.downcast_ref().is_some_and(hyper::Error::is_incomplete_message) || cause.is::<std::io::Error>()
+    })
+}
+
+async fn read<T: DeserializeOwned>(response: Response) -> Result<T> {
+    response.json().await.context("cannot read the server's answer; do the versions match?")
 }
 
 pub fn body_reader(response: Response) -> impl tokio::io::AsyncBufRead + Unpin + Send {

@@ -88,7 +88,7 @@ impl Lease {
             tentative: true,
             personal,
         };
-        let lease: LeaseView = client.post(&["leases"], &wish).await?;
+        let lease: LeaseView = client.create("leases", &wish).await?;
         let id = lease.id.to_string();
         let granted = async {
             await_lease(client, lease, |lease| lease.state != LeaseState::Waiting).await?;

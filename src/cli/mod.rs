@@ -1,6 +1,7 @@
 //! The command line. Data goes to stdout and progress to stderr.
 
 mod access;
+mod backup;
 mod client;
 mod copy;
 mod doctor;
@@ -60,6 +61,12 @@ enum Command {
     Doctor(serve::Config),
     /// Remove a stopped server's machines and snapshots; runs and settings stay
     Purge(serve::Purge),
+    /// Write the database, logs and artifacts to a file, while the server runs
+    Backup(backup::Backup),
+    /// Bring back a backup, while no server runs
+    Restore(backup::Restore),
+    /// Move a stopped server's SQLite database to the `database` in its settings
+    MoveToPostgres(serve::Config),
     /// Store a server's address and token
     Login(client::Login),
     /// Lease a bench, upload, run a command, collect its results, recycle the bench
@@ -106,6 +113,8 @@ enum Command {
     Leases,
     /// Show each provider's health and use
     Providers,
+    /// List the servers that share the database
+    Servers,
     /// List the lab's jobs, with their problems
     Jobs,
     /// Start a job, and print the id of each cell's run
@@ -132,6 +141,8 @@ enum Command {
     Rebuild { role: String },
     /// Empty a provider for maintenance; no lease ends for it
     Drain(providers::Drain),
+    /// Destroy a provider's machines that a restored database doesn't know
+    Sweep { provider: String },
     /// Make, list and change accounts
     #[command(subcommand)]
     User(access::Users),
@@ -152,8 +163,9 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-/// The commands that need libvirt or git.
-const NOT_IN_CLIENT: [&str; 6] = ["init", "check", "explain", "serve", "doctor", "purge"];
+/// The commands that need libvirt, git or a database.
+const NOT_IN_CLIENT: [&str; 9] =
+    ["init", "check", "explain", "serve", "doctor", "purge", "backup", "restore", "move-to-postgres"];
 
 /// Returns the exit status.
 pub fn main() -> u8 {
@@ -216,6 +228,9 @@ async fn dispatch_all(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Explain(explain) => explain.execute(json).await,
         Command::Serve(serve) => serve.execute(json).await,
         Command::Purge(purge) => purge.execute().await,
+        Command::Backup(backup) => backup.execute().await,
+        Command::Restore(restore) => restore.execute().await,
+        Command::MoveToPostgres(config) => backup::move_to_postgres(config).await,
         command => return dispatch(Arguments { json, command }).await,
     }?;
     Ok(0)
@@ -239,7 +254,10 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         | Command::Explain(_)
         | Command::Serve(_)
         | Command::Doctor(_)
-        | Command::Purge(_) => {
+        | Command::Purge(_)
+        | Command::Backup(_)
+        | Command::Restore(_)
+        | Command::MoveToPostgres(_) => {
             anyhow::bail!("this is the client-only build; {} need the whole `benchyard`", NOT_IN_CLIENT.join(", "))
         }
         Command::Login(login) => login.execute().await,
@@ -253,6 +271,8 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Reset(bench) => bench.change(&client()?, Change::Reset, json).await,
         Command::Console(bench) => bench.console(&client()?).await,
         Command::Providers => providers::list(&client()?, json).await,
+        Command::Servers => providers::servers(&client()?, json).await,
+        Command::Sweep { provider } => providers::sweep(&client()?, &provider).await,
         Command::Drain(drain) => drain.execute(&client()?).await,
         Command::User(users) => users.execute(&client()?, json).await,
         Command::Audit(filter) => access::audit(&client()?, filter, json).await,

@@ -1,4 +1,4 @@
-//! `providers` and `drain`.
+//! `providers`, `servers`, `drain` and `sweep`.
 
 use std::time::Duration;
 
@@ -9,11 +9,15 @@ use super::client::Client;
 use super::screen::{Wait, print_json, print_table, say};
 use crate::pool::{ProviderStatus, Waiting};
 use crate::units::ByteSize;
+use crate::web::servers::ServerView;
 
 pub async fn list(client: &Client, json: bool) -> Result<()> {
     let providers: Vec<ProviderStatus> = client.get(&["providers"]).await?;
     if json {
         return print_json(&providers);
+    }
+    for provider in providers.iter().filter(|provider| !provider.strays.is_empty()) {
+        provider.notices.last().inspect(|notice| say(format_args!("provider {}: {notice}", provider.name)));
     }
     let row = |provider: ProviderStatus| {
         let state = match (provider.error, provider.draining) {
@@ -29,6 +33,27 @@ pub async fn list(client: &Client, json: bool) -> Result<()> {
         [provider.name, provider.kind, provider.benches.to_string(), provider.leased.to_string(), cpus, memory, state]
     };
     print_table(["PROVIDER", "KIND", "BENCHES", "LEASED", "CPUS", "MEMORY", "STATE"], providers.into_iter().map(row))
+}
+
+pub async fn servers(client: &Client, json: bool) -> Result<()> {
+    let servers: Vec<ServerView> = client.get(&["servers"]).await?;
+    if json {
+        return print_json(&servers);
+    }
+    if servers.is_empty() {
+        say("there is one server, on SQLite");
+        return Ok(());
+    }
+    let row = |ServerView { host, url, leads, providers, version }| {
+        [host, url, if leads { "leads" } else { "stands by" }.into(), providers.join(", "), version]
+    };
+    print_table(["HOST", "URL", "STATE", "LOCAL PROVIDERS", "VERSION"], servers.into_iter().map(row))
+}
+
+pub async fn sweep(client: &Client, provider: &str) -> Result<()> {
+    client.once(client.request(Method::DELETE, &["providers", provider, "strays"])).await?;
+    say(format_args!("the machines on provider {provider} that have no record are being destroyed"));
+    Ok(())
 }
 
 #[derive(clap::Args)]

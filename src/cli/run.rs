@@ -103,7 +103,7 @@ impl Run {
         };
         let mut interrupted = std::pin::pin!(interruption()?);
         let run: RunView = tokio::select! {
-            run = client.post(&["runs"], &request) => run?,
+            run = client.create("runs", &request) => run?,
             status = &mut interrupted => return Ok(status),
         };
         let (id, wait) = (run.id.to_string(), Mutex::new(Wait::default()));

@@ -8,11 +8,12 @@ use anyhow::{Context, Result, ensure};
 use tracing_subscriber::EnvFilter;
 
 use super::screen::say;
+use crate::installation::Alone;
 use crate::moment::Moment;
 use crate::provider::{self, Images};
 use crate::settings::Settings;
 use crate::store::Slot;
-use crate::web::server::{self, Data};
+use crate::web::server;
 
 #[derive(clap::Args)]
 pub struct Config {
@@ -61,7 +62,13 @@ pub struct Purge {
 impl Purge {
     pub async fn execute(self) -> Result<()> {
         let settings = self.config.load()?;
-        let Data { store, .. } = &Data::open(&settings.data).await?;
+        let mut alone = Alone::open(&settings).await?;
+        let purged = self.purge(&settings, &mut alone).await;
+        alone.close().await.and(purged)
+    }
+
+    async fn purge(self, settings: &Settings, alone: &mut Alone) -> Result<()> {
+        let store = alone.store.clone();
         let (snapshots, _) = store.machines().await?;
         let mut names: BTreeSet<_> =
             settings.providers.keys().chain(snapshots.iter().map(|snapshot| &snapshot.provider)).collect();
@@ -82,13 +89,14 @@ impl Purge {
             store.forget_provider(name).await?;
         }
         let providers = provider::open_all(
-            &settings,
+            settings,
             store.installation().await?,
             &settings.data.join("providers"),
-            &Images::new(&settings),
+            &Images::new(settings),
         );
         for name in names {
-            let Some((_, provider)) = providers.iter().find(|(known, _)| known == name) else {
+            let elsewhere = alone.unsettle(settings, name).await?.is_some();
+            let Some((_, provider)) = providers.iter().find(|(known, _)| known == name && !elsewhere) else {
                 say(format_args!("forgot provider {name}; any machines that it still has are yours to remove"));
                 continue;
             };

@@ -7,16 +7,17 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use tokio::time::timeout;
-use tracing::{error, info};
+use tracing::{error, info, warn};
 
 use super::attempt::{Attempt, process_id};
 use super::progress::Progress;
 use super::queue::Effects;
 use super::verdict::{Ending, Results, Summary, verdict};
 use super::{Live, Order, Runs, outcomes};
+use crate::ids::RunId;
 use crate::moment::Moment;
 use crate::pool::Refusal;
-use crate::store::{LeaseFate, LeaseState, Run, RunState};
+use crate::store::{LeaseFate, LeaseState, Run, RunState, is_outage};
 
 pub(super) struct Driver<'a> {
     pub runs: &'a Arc<Runs>,
@@ -46,36 +47,63 @@ pub(super) fn is_for_good(error: &anyhow::Error) -> bool {
 }
 
 impl Runs {
-    pub(super) async fn drive(self: Arc<Self>, run: Run, live: Arc<Live>) {
-        match Order::of(&run).and_then(|order| Ok((order, Progress::of(&run)?.into()))) {
-            Ok((order, progress)) => Driver { runs: &self, run: &run, order, live: &live, progress }.drive().await,
-            Err(error) => error!(run = %run.id, "cannot read a run: {error:#}"),
+    /// Without `known`, the run is read first.
+    pub(super) async fn drive(self: Arc<Self>, id: RunId, mut known: Option<Run>, live: Arc<Live>) {
+        while let Err(error) = self.take_up(id, known.take(), &live).await {
+            if !is_outage(&error) {
+                error!(run = %id, "cannot read a run: {error:#}");
+                // It stays claimed, or it would be taken up again and again.
+                live.over.send_replace(true);
+                return;
+            }
+            warn!(run = %id, "going on once this is over: {error:#}");
+            tokio::time::sleep(Duration::from_secs(1)).await;
         }
-        self.folders.clear_pending(run.id);
-        self.live.lock().remove(&run.id);
+        self.folders.clear_pending(id);
+        self.live.lock().remove(&id);
         live.over.send_replace(true);
+    }
+
+    async fn take_up(self: &Arc<Self>, id: RunId, known: Option<Run>, live: &Live) -> Result<()> {
+        let run = match known {
+            Some(run) => run,
+            None => self.get(id).await?,
+        };
+        if run.state.is_final() {
+            return Ok(());
+        }
+        run.cancelled.as_ref().inspect(|why| live.cancel(why));
+        Driver { runs: self, run: &run, order: Order::of(&run)?, live, progress: Progress::of(&run)?.into() }
+            .drive()
+            .await
     }
 }
 
 impl Driver<'_> {
-    async fn drive(&self) {
+    /// Fails only for an outage, which is no reason to end a run.
+    async fn drive(&self) -> Result<()> {
         let outcome = tokio::select! {
             biased;
             why = self.live.cancellation() => without_results(Ending::Cancelled(why)),
             () = self.silence() => without_results(Ending::Cancelled("its client stopped sending heartbeats".into())),
-            performed = self.perform() => performed.unwrap_or_else(|error| without_results(Ending::Fault(format!("{error:#}")))),
+            performed = self.perform() => match performed {
+                Err(error) if !is_outage(&error) => without_results(Ending::Fault(format!("{error:#}"))),
+                performed => performed?,
+            },
         };
         if !matches!(outcome.0, Ending::Exited(_)) && !self.order.owns_lease {
             // The bench lives on, so the command must not. If it can't be reached, its time-out ends it.
             _ = timeout(Duration::from_secs(10), self.stop_command()).await;
         }
         self.finish(outcome).await;
+        Ok(())
     }
 
-    /// Counted from this server's start, so our own downtime is not blamed on the client.
+    /// Our own downtime, and the database's, is not blamed on the client.
     async fn silence(&self) {
         let patience = if self.order.heartbeat { self.runs.pool.settings.runs.heartbeat.0 } else { Duration::MAX };
-        while timeout(patience, self.live.heartbeat.notified()).await.is_ok() {}
+        let term = &self.runs.pool.store.term;
+        while timeout(patience, self.live.heartbeat.notified()).await.is_ok() || !term.has_lasted(patience) {}
     }
 
     async fn stop_command(&self) -> Result<()> {
@@ -91,7 +119,7 @@ impl Driver<'_> {
                 Attempt::make(self, &run, secrets).await
             };
             match attempt.await {
-                Err(fault) if self.start_over(&fault, job.retries).await? => {}
+                Err(fault) if !is_outage(&fault) && self.start_over(&fault, job.retries).await? => {}
                 outcome => return outcome,
             }
         }

@@ -34,6 +34,7 @@ mod verdict;
 mod watch;
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -118,6 +119,7 @@ impl Runs {
         });
         unfinished.into_iter().for_each(|run| runs.launch(run));
         runs.pool.spawn(runs.clone().retain());
+        runs.pool.spawn(runs.clone().adopt_for_ever());
         runs.watch();
         runs.pool.spawn(runs.clone().deliver_for_ever());
         runs.pool.spawn(notify::watch_roles(runs.pool.clone()));
@@ -126,17 +128,41 @@ impl Runs {
     }
 
     fn launch(self: &Arc<Self>, run: Run) {
-        let live = Arc::new(Live::default());
-        run.cancelled.as_ref().inspect(|why| live.cancel(why));
-        self.live.lock().insert(run.id, live.clone());
-        self.pool.spawn(self.clone().drive(run, live));
+        if let Some(live) = self.claim(run.id) {
+            self.pool.spawn(self.clone().drive(run.id, Some(run), live));
+        }
+    }
+
+    /// `None` if it is being driven already.
+    fn claim(&self, id: RunId) -> Option<Arc<Live>> {
+        match self.live.lock().entry(id) {
+            Entry::Vacant(place) => Some(place.insert(Arc::default()).clone()),
+            Entry::Occupied(_) => None,
+        }
+    }
+
+    /// Takes up the runs whose commit got through although the database's answer didn't.
+    async fn adopt_for_ever(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(Duration::from_secs(5)).await;
+            for id in self.pool.store.unfinished_run_ids().await.unwrap_or_default() {
+                if let Some(live) = self.claim(id) {
+                    self.pool.spawn(self.clone().drive(id, None, live));
+                }
+            }
+        }
     }
 
     fn live(&self, id: RunId) -> Option<Arc<Live>> {
         self.live.lock().get(&id).cloned()
     }
 
-    pub async fn submit(self: &Arc<Self>, caller: &Token, request: RunRequest) -> Result<Run> {
+    /// Returns the same run whenever the caller gives the same key.
+    pub async fn submit(self: &Arc<Self>, caller: &Token, key: Option<&str>, request: RunRequest) -> Result<Run> {
+        let id = key.map_or_else(RunId::random, |key| RunId::derived(&[&caller.user, &caller.name, key]));
+        if let Some(run) = self.pool.store.run(id).await? {
+            return Ok(run);
+        }
         let (order, spec) = request.check(&self.pool)?;
         let (new_lease, lease, slot) = match &request.lease {
             Some(reference) => {
@@ -164,10 +190,14 @@ impl Runs {
                 (Some(new), id, last)
             }
         };
-        let run = Run { lease: Some(lease), ..Run::new(slot, serde_json::to_string(&order)?) };
+        let run = Run { id, batch: id, lease: Some(lease), ..Run::new(slot, serde_json::to_string(&order)?) };
         self.folders.put_spec(run.id, &spec)?;
         let opened = self.pool.store.open_run(&run, new_lease.as_ref(), &self.pool.terms()).await;
-        opened.inspect_err(|_| self.folders.clear_pending(run.id))?;
+        if let Err(error) = opened {
+            // The commit may have got through, or a repeat of the request may have come first.
+            let stored = self.pool.store.run(id).await?;
+            return stored.ok_or(error).inspect_err(|_| self.folders.clear_pending(id));
+        }
         self.launch(run.clone());
         self.pool.wake();
         Ok(run)

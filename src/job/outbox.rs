@@ -196,8 +196,7 @@ mod tests {
 
     #[tokio::test]
     async fn an_answer_decides_when_the_next_attempt_is() {
-        let dir = tempfile::tempdir().unwrap();
-        let store = Store::open(&dir.path().join("db")).await.unwrap();
+        let (_dir, store) = Store::for_test().await;
         let message = store.message(post(&store, "d", "t", false).await).await.unwrap().unwrap();
         let pause = |attempts, hours: u64, delivered| {
             let now = message.created_at + Duration::from_secs(hours * 3600);
@@ -220,8 +219,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_topic_keeps_its_order_and_holds_up_no_other() {
-        let dir = tempfile::tempdir().unwrap();
-        let store = Store::open(&dir.path().join("db")).await.unwrap();
+        let (_dir, store) = Store::for_test().await;
         let due = async || {
             let next = store.next_messages().await.unwrap().into_iter().filter(|(_, due)| *due <= Moment::now());
             next.map(|(message, _)| message.id).collect::<Vec<_>>()

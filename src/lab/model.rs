@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::Playbook;
 
@@ -44,13 +44,13 @@ pub struct Problem {
 }
 
 /// A bare operating system.
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Image {
     pub name: String,
     pub source: ImageSource,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ImageSource {
     Bootstrap(Bootstrap),
     /// At least one of the two is there.
@@ -60,7 +60,7 @@ pub enum ImageSource {
     },
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Bootstrap {
     /// The suite, such as `bookworm`.
     pub debian: String,
@@ -69,13 +69,13 @@ pub struct Bootstrap {
 }
 
 /// A file by path or URL. A URL always has a checksum, in lower-case hex.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Download {
     pub location: String,
     pub sha256: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct VmImage {
     pub disk: Download,
     pub kernel: Option<Download>,
@@ -83,7 +83,7 @@ pub struct VmImage {
     pub cmdline: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ContainerImage {
     /// A name that the container engine has or can pull.
     Reference(String),
@@ -91,7 +91,7 @@ pub enum ContainerImage {
     Rootfs(Download),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Size {
     pub cpus: u32,
     /// In bytes, as is `disk`.
@@ -99,7 +99,7 @@ pub struct Size {
     pub disk: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Network {
     Outbound,
     None,

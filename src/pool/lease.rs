@@ -109,6 +109,10 @@ impl Pool {
 
     /// Checks a request, and names its slots.
     pub async fn draft_lease(&self, caller: &Token, request: LeaseRequest) -> Result<NewLease> {
+        self.draft_as(LeaseId::random(), caller, request).await
+    }
+
+    async fn draft_as(&self, id: LeaseId, caller: &Token, request: LeaseRequest) -> Result<NewLease> {
         let LeaseRequest {
             roles,
             name,
@@ -163,7 +167,6 @@ impl Pool {
             Some(reference) => Some(self.resolve(caller, reference, with_secrets).await?),
             None => None,
         };
-        let id = LeaseId::random();
         let mut slots = Vec::new();
         for (role, label) in roles.iter().zip(labels(roles.iter().map(String::as_str))) {
             let slot = match &name {
@@ -195,6 +198,15 @@ impl Pool {
 
     pub async fn lease(&self, caller: &Token, request: LeaseRequest) -> Result<Lease> {
         self.open_lease(self.draft_lease(caller, request).await?).await
+    }
+
+    /// Returns the same lease whenever the caller gives the same key.
+    pub async fn lease_once(&self, caller: &Token, key: &str, request: LeaseRequest) -> Result<Lease> {
+        let id = LeaseId::derived(&[&caller.user, &caller.name, key]);
+        match async { self.open_lease(self.draft_as(id, caller, request).await?).await }.await {
+            Err(error) => self.store.lease(id).await?.ok_or(error),
+            opened => opened,
+        }
     }
 
     /// One lease of benches that are each asked for on their own, under their labels, because they may

@@ -21,7 +21,7 @@ use crate::progress::StepOutcome;
 
 use crate::provider::{Holds, Machine, MachineKind};
 use crate::recipe::{self, Applier};
-use crate::store::{BenchState, Snapshot, SnapshotState};
+use crate::store::{BenchState, Snapshot, SnapshotState, is_outage};
 use crate::units::Span;
 
 impl Pool {
@@ -173,6 +173,10 @@ impl Pool {
         work.progress.fail(format_args!("{error:#}"));
         if error.is::<Cancelled>() {
             return Ok(());
+        }
+        // Not the role's fault. The reconciler gives up a bench whose task has left no outcome.
+        if is_outage(&error) {
+            return Err(error);
         }
         let site = self.site(&snapshot.provider)?;
         if site.is_away().await {

@@ -50,6 +50,7 @@ pub use lease::{LeaseRequest, Leased};
 pub use plan::Waiting;
 pub use power::Change;
 pub use retention::SnapshotSizes;
+pub use roles::open_mirror;
 pub use signals::Signals;
 use site::Site;
 pub use status::{BenchStatus, Census, LabStatus, PoolStatus, ProviderStatus};

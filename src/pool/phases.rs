@@ -18,7 +18,7 @@ use crate::ids::BenchId;
 use crate::lab::Role;
 use crate::provider::Group;
 use crate::recipe::Applier;
-use crate::store::{Phase, Snapshot};
+use crate::store::{Phase, Snapshot, is_outage};
 
 /// How long a guest has to shut down before its power is cut.
 const SHUTDOWN: Duration = Duration::from_secs(90);
@@ -74,6 +74,7 @@ impl Pool {
         let error = match step.await {
             Ok((next, note)) => return self.shift(bench, phase, next, note.as_deref()).await.map(drop),
             Err(error) if error.is::<Cancelled>() => return Ok(()),
+            Err(error) if is_outage(&error) => return Err(error),
             Err(error) => error,
         };
         warn!(%bench, ?phase, "{error:#}");

@@ -133,10 +133,14 @@ async fn load(mirror: &Arc<Mirror>, store: &Store, commit: &str, former: Option<
     Ok(Arc::new(Roles { catalog, named, others: former.map(|roles| roles.others.clone()).unwrap_or_default() }))
 }
 
+/// The server's copy of the lab.
+pub fn open_mirror(settings: &Settings) -> Result<Mirror> {
+    Ok(Mirror::open(&settings.data.join("lab.git"), settings.lab.remote()?)?.with_hosts(settings.git.clone()))
+}
+
 impl Lab {
     pub async fn open(settings: &Settings, store: &Store) -> Result<Lab> {
-        let mirror = Mirror::open(&settings.data.join("lab.git"), settings.lab.remote()?)?;
-        let mirror = Arc::new(mirror.with_hosts(settings.git.clone()));
+        let mirror = Arc::new(open_mirror(settings)?);
         // With a copy at hand, a git server that is down doesn't hold up the start.
         let first = mirror.clone();
         let commit = spawn_blocking(move || first.last_fetched().map_or_else(|| first.fetch(), Ok)).await??;

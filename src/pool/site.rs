@@ -1,6 +1,6 @@
 //! A provider as the pool sees it: its health, and the sweep for what has leaked on it.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +11,8 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::{Pool, Refusal};
-use crate::provider::{Inspection, Origin, Owner, Provider, remove_file};
+use crate::ids::BenchId;
+use crate::provider::{Inspection, Inventory, Origin, Owner, Provider, remove_file};
 use crate::store::{Snapshot, SnapshotState};
 
 /// No call to a provider is waited for longer, unless it builds an image.
@@ -35,6 +36,8 @@ pub struct Site {
     inspection: Mutex<Result<Arc<Inspection>, String>>,
     /// Why the last probe failed.
     silence: Mutex<Option<String>>,
+    /// As of the last sweep; see [`crate::store::Store::strays`].
+    pub strays: Mutex<BTreeSet<BenchId>>,
     pub sweep_soon: Notify,
     /// Held, shared, from preparing an image until the store names its parts.
     pub preparing: RwLock<()>,
@@ -47,6 +50,7 @@ impl Site {
             provider,
             epoch,
             silence: Mutex::default(),
+            strays: Mutex::default(),
             inspection: Mutex::new(Err("the server has just started, and is finding out what it can do".into())),
             sweep_soon: Notify::new(),
             preparing: RwLock::default(),
@@ -57,6 +61,17 @@ impl Site {
     pub fn health(&self) -> Result<Arc<Inspection>, String> {
         let inspection = self.inspection.lock().clone();
         self.silence.lock().clone().map_or(inspection, Err)
+    }
+
+    pub fn stray_notice(&self) -> Option<String> {
+        let strays: Vec<_> = self.strays.lock().iter().map(ToString::to_string).collect();
+        (!strays.is_empty()).then(|| {
+            format!(
+                "the restored database doesn't know these machines, which may be in use: {}. `benchyard sweep {}` destroys them",
+                strays.join(", "),
+                self.name
+            )
+        })
     }
 
     /// Asks now, to tell a bench's failure from its provider's.
@@ -103,15 +118,46 @@ impl Pool {
             .map_or_else(|gone| Some(gone.to_string()), |site| site.provider.cannot_stop().map(Into::into))
     }
 
+    fn named_site(&self, name: &str) -> Result<&Site, Refusal> {
+        self.sites.get(name).ok_or_else(|| {
+            let known = self.sites.keys().cloned().collect::<Vec<_>>().join(", ");
+            Refusal::NotFound(format!("there is no provider `{name}`; the server has {known}"))
+        })
+    }
+
     /// Starts or ends emptying a provider. Its leases stay.
     pub async fn drain(&self, name: &str, draining: bool) -> Result<()> {
-        if !self.sites.contains_key(name) {
-            let known = self.sites.keys().cloned().collect::<Vec<_>>().join(", ");
-            return Err(Refusal::NotFound(format!("there is no provider `{name}`; the server has {known}")).into());
-        }
-        self.store.set_draining(name, draining).await?;
+        self.store.set_draining(&self.named_site(name)?.name, draining).await?;
         self.wake();
         Ok(())
+    }
+
+    /// Leaves a provider's strays to the sweep.
+    pub async fn give_up_strays(&self, name: &str) -> Result<()> {
+        let site = self.named_site(name)?;
+        self.store.set_strays(name, &BTreeSet::new()).await?;
+        site.sweep_soon.notify_one();
+        Ok(())
+    }
+
+    async fn find_strays(
+        &self,
+        site: &Site,
+        inventory: &Inventory,
+        known: &HashSet<BenchId>,
+    ) -> Result<BTreeSet<BenchId>> {
+        // A stopped VM is only its files.
+        let stopped = inventory
+            .parts
+            .iter()
+            .filter_map(|part| if let Owner::Bench(bench) = part.owner() { Some(bench) } else { None });
+        let unknown = inventory.machines.iter().copied().chain(stopped).filter(|bench| !known.contains(bench));
+        let strays = self.store.strays(&site.name, &unknown.collect()).await?;
+        if std::mem::replace(&mut *site.strays.lock(), strays.clone()) != strays {
+            site.stray_notice().inspect(|notice| warn!(provider = site.name, "{notice}"));
+            self.wake();
+        }
+        Ok(strays)
     }
 
     pub(super) async fn tend_site(self: Arc<Self>, name: String) {
@@ -163,7 +209,10 @@ impl Pool {
         let may_remove_shared = site.preparing.try_write();
         let (snapshots, benches) = self.store.machines().await?;
 
-        let (known, pinned): (HashSet<_>, HashSet<_>) = benches.iter().map(|bench| (bench.id, bench.snapshot)).unzip();
+        let (mut known, pinned): (HashSet<_>, HashSet<_>) =
+            benches.iter().map(|bench| (bench.id, bench.snapshot)).unzip();
+        let strays = self.find_strays(site, &inventory, &known).await?;
+        known.extend(&strays);
         let in_use = |snapshot: &&Snapshot| {
             pinned.contains(&snapshot.id) || !matches!(snapshot.state, SnapshotState::Failed | SnapshotState::Retired)
         };
@@ -182,6 +231,8 @@ impl Pool {
             .iter()
             .filter(|part| match part.owner() {
                 Owner::Bench(bench) => !known.contains(&bench),
+                // Nothing says what a stray is made from.
+                _ if !strays.is_empty() => false,
                 Owner::Snapshot(id) => used.iter().all(|snapshot| snapshot.id != id),
                 Owner::Shared => may_remove_shared.is_ok() && !needed.contains(&part.name),
             })

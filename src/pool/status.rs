@@ -72,6 +72,9 @@ pub struct ProviderStatus {
     pub draining: bool,
     pub findings: Vec<String>,
     pub notices: Vec<String>,
+    /// Machines that a restored database doesn't know.
+    #[serde(default)]
+    pub strays: Vec<BenchId>,
     pub error: Option<String>,
 }
 
@@ -223,6 +226,7 @@ impl Pool {
         let snapshots: HashMap<_, _> = snapshots.iter().map(|snapshot| (snapshot.id, snapshot)).collect();
         let status = |site: &super::Site| {
             let health = site.health();
+            let strays = site.strays.lock().iter().copied().collect();
             ProviderStatus {
                 used: Resources::default(),
                 benches: 0,
@@ -233,7 +237,8 @@ impl Pool {
                 kind: site.provider.kind().word().into(),
                 capacity: health.as_ref().ok().map(|found| found.capacity),
                 findings: health.as_ref().map(|found| found.findings.clone()).unwrap_or_default(),
-                notices: health.as_ref().map(|found| found.notices.clone()).unwrap_or_default(),
+                notices: health.iter().flat_map(|found| found.notices.clone()).chain(site.stray_notice()).collect(),
+                strays,
                 error: health.err(),
             }
         };

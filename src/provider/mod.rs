@@ -8,6 +8,7 @@ mod libvirt;
 mod placement;
 mod podman;
 mod program;
+pub mod relay;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
@@ -91,7 +92,7 @@ impl std::fmt::Display for Resources {
 }
 
 /// What a provider found out about its host.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Inspection {
     pub capacity: Resources,
     /// What to raise for more, if not the `capacity` setting.
@@ -131,7 +132,7 @@ pub struct Origin {
     pub detail: serde_json::Value,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Machine {
     pub bench: BenchId,
     pub hostname: String,
@@ -143,7 +144,7 @@ pub struct Machine {
 }
 
 /// Something that a provider stores for this installation: a disk, a memory file, an image.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Part {
     pub name: String,
 }
@@ -165,14 +166,14 @@ impl Part {
 }
 
 /// This installation's things on a provider, and nobody else's.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Inventory {
     pub machines: Vec<BenchId>,
     pub parts: Vec<Part>,
 }
 
 /// The benches of one lease, which reach each other.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Group {
     pub lease: LeaseId,
     /// By slot; `None` where there is no machine now.
@@ -194,6 +195,7 @@ impl Group {
     }
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct Joined {
     /// By slot.
     pub addresses: Vec<Option<IpAddr>>,

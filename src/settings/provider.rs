@@ -32,6 +32,8 @@ pub struct Provider {
     /// Gives `outbound` benches a network where it can't be fenced.
     #[serde(default)]
     pub unfenced_network: bool,
+    /// With several servers: whose host a local provider is on. Default: that of the first to start.
+    pub host: Option<String>,
     pub uri: Option<String>,
     pub storage: Option<PathBuf>,
     pub accelerator: Option<Accelerator>,

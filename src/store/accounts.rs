@@ -124,8 +124,7 @@ mod tests {
 
     #[tokio::test]
     async fn only_an_address_that_is_vouched_for_links_an_account() {
-        let dir = tempfile::tempdir().unwrap();
-        let store = Store::open(&dir.path().join("db")).await.unwrap();
+        let (_dir, store) = Store::for_test().await;
         for (name, vouched) in [("claims-it", false), ("made-for-it", true)] {
             store.add_account(&Account { name: name.into(), ..Account::default() }).await.unwrap();
             store.change_account(name, Some(("qa@example.com", vouched)), None, None).await.unwrap();

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::{query, query_as};
 
 use super::Store;
+use super::columns::text;
 use crate::moment::Moment;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, sqlx::FromRow, utoipa::ToSchema)]
@@ -32,8 +33,8 @@ impl Store {
                 "INSERT INTO audit (position, at, actor, token, address, action, subject, status)
                  SELECT COALESCE(MAX(position), 0) + 1, $1, $2, $3, $4, $5, $6, $7 FROM audit",
             );
-            let insert = insert.bind(entry.at).bind(&entry.user).bind(&entry.token).bind(&entry.address);
-            insert.bind(&entry.action).bind(&entry.subject).bind(entry.status).execute(&mut *tx).await?;
+            let insert = insert.bind(entry.at).bind(text(&entry.user)).bind(&entry.token).bind(&entry.address);
+            insert.bind(&entry.action).bind(text(&entry.subject)).bind(entry.status).execute(&mut *tx).await?;
         }
         query("DELETE FROM audit WHERE at < $1").bind(oldest).execute(&mut *tx).await?;
         Ok(tx.commit().await?)

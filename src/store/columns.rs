@@ -49,7 +49,7 @@ fn from_word<T: DeserializeOwned>(word: String) -> Result<T, BoxDynError> {
     Ok(serde_json::from_value(word.into())?)
 }
 
-column!(String, to_word, from_word; InstallationId, SnapshotId, BenchId, LeaseId, RunId);
+column!(String, to_word, from_word; InstallationId, SnapshotId, BenchId, LeaseId, RunId, crate::ids::ServerId);
 column!(String, to_word, from_word; super::Blob);
 column!(String, to_word, from_word; SnapshotState, BenchState, LeaseState, RunState, Phase, Priority, Holder);
 column!(String, to_word, from_word; super::Access, super::TokenKind);
@@ -59,6 +59,17 @@ column!(String, to_word, from_word; crate::ids::MessageId, super::MessageKind, s
 column!(i64, |span| Ok(span.0.as_micros().try_into()?), |micros| Ok(Span(Duration::from_micros(micros.try_into()?))); Span);
 column!(String, |lines| Ok(lines.0.join("\n")), |text| Ok(Lines(text.lines().map(Into::into).collect())); Lines);
 column!(i64, |flag| Ok(flag.0.into()), |number| Ok(Flag(number != 0)); Flag);
+
+/// For text from guests, git and other outsiders: PostgreSQL takes no NUL.
+pub fn text(foreign: &str) -> String {
+    foreign.replace('\0', "\u{fffd}")
+}
+
+/// `($1, $2), ($3, $4)` for two rows of two columns.
+pub fn placeholders(rows: usize, columns: usize) -> String {
+    let row = |row| (1..=columns).map(|column| format!("${}", row * columns + column)).collect::<Vec<_>>().join(", ");
+    (0..rows).map(|index| format!("({})", row(index))).collect::<Vec<_>>().join(", ")
+}
 
 /// The generic driver can't read SQLite's booleans.
 pub struct Flag(pub bool);

@@ -11,13 +11,15 @@ use super::columns::Flag;
 use crate::ids::InstallationId;
 use crate::moment::Moment;
 
+pub(super) async fn id(connection: &mut sqlx::AnyConnection) -> Result<InstallationId> {
+    let first = query("INSERT INTO installation (one, id) VALUES (1, $1) ON CONFLICT DO NOTHING");
+    first.bind(InstallationId::random()).execute(&mut *connection).await?;
+    Ok(query_scalar("SELECT id FROM installation").fetch_one(connection).await?)
+}
+
 impl Store {
     pub async fn installation(&self) -> Result<InstallationId> {
-        query("INSERT INTO installation (one, id) VALUES (1, $1) ON CONFLICT DO NOTHING")
-            .bind(InstallationId::random())
-            .execute(&self.writer)
-            .await?;
-        Ok(query_scalar("SELECT id FROM installation").fetch_one(&self.writer).await?)
+        id(&mut *self.writer.acquire().await?).await
     }
 
     /// Returns the new epoch. It follows the clock where it can, to stay ahead after a restore.

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use sqlx::{query, query_as, query_scalar};
 
+use super::columns::text;
 use super::hand_over::TermsOf;
 use super::{NewLease, Run, Store, Transaction, leases};
 use crate::ids::RunId;
@@ -12,7 +13,7 @@ impl Store {
     pub async fn supersede(&self, tx: &mut Transaction, job: &str, lane: &str, why: &str) -> Result<Vec<RunId>> {
         let mark = "UPDATE runs SET cancelled = $3 WHERE job = $1 AND lane = $2 AND state IN ('queued', 'running')
             AND cancelled IS NULL RETURNING id";
-        Ok(query_scalar(mark).bind(job).bind(lane).bind(why).fetch_all(&mut **tx).await?)
+        Ok(query_scalar(mark).bind(job).bind(lane).bind(text(why)).fetch_all(&mut **tx).await?)
     }
 
     /// Whether a run of this lane has yet to start.

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use sqlx::{FromRow, Row, query, query_scalar};
 
-use super::columns::{Flag, Lines};
+use super::columns::{Flag, Lines, text};
 use super::hand_over::{self, TermsOf};
 use super::{Phase, Priority, Store, Transaction};
 use crate::ids::{BenchId, LeaseId, SnapshotId};
@@ -238,7 +238,7 @@ impl Store {
     pub async fn refuse(&self, id: LeaseId, why: &str) -> Result<()> {
         query("UPDATE leases SET state = 'refused', error = $2 WHERE id = $1 AND state = 'waiting'")
             .bind(id)
-            .bind(why)
+            .bind(text(why))
             .execute(&self.writer)
             .await?;
         Ok(())
@@ -333,8 +333,7 @@ mod tests {
 
     #[tokio::test]
     async fn live_leases_come_by_page_and_by_user() {
-        let dir = tempfile::tempdir().unwrap();
-        let store = Store::open(&dir.path().join("db")).await.unwrap();
+        let (_dir, store) = Store::for_test().await;
         let mut all = Vec::new();
         for owner in ["ann", "bob", "bob", "bob"] {
             let new = NewLease {

@@ -5,6 +5,7 @@ mod accounts;
 mod audit;
 mod benches;
 mod columns;
+mod copy;
 mod grace;
 mod hand_over;
 mod installation;
@@ -16,21 +17,25 @@ mod outbox;
 mod passes;
 mod pauses;
 mod phases;
+mod postgres;
 mod retention;
 mod role_versions;
+mod roster;
 mod runs;
 mod shares;
 mod snapshots;
+mod sqlite;
 mod standings;
+mod strays;
 mod test_results;
+#[cfg(test)]
+mod tests;
 mod tokens;
 mod usage;
 
-use std::path::Path;
-
-use anyhow::{Context, Result};
-use sqlx::any::AnyPoolOptions;
-use sqlx::{Any, AnyPool, Executor};
+use anyhow::{Result, bail};
+use sqlx::migrate::{MigrateError, Migrator};
+use sqlx::{Any, AnyConnection, AnyPool};
 
 use crate::term::Term;
 pub use accounts::Account;
@@ -41,10 +46,13 @@ pub use leases::{Lease, LeaseState, NameTaken, NewLease, Slot};
 pub use outbox::{Attempt, Message, MessageKind, MessageState, NewMessage};
 pub use passes::Purpose;
 pub use phases::Phase;
+pub use postgres::Postgres;
 pub use retention::Blob;
 pub use role_versions::{StoredBuild, StoredVersion};
+pub use roster::{Lead, Roll, Roster, Server};
 pub use runs::{LeaseFate, Run, RunFilter, RunState};
 pub use snapshots::{Snapshot, SnapshotState};
+pub use sqlite::copy_sqlite;
 pub use standings::Series;
 pub use test_results::{PackedTest, StoredTest};
 pub use tokens::{Access, Holder, Priority, Quotas, Scope, Token, TokenKind};
@@ -74,41 +82,34 @@ pub struct Outage(pub String);
 pub struct Store {
     pub term: Term,
     readers: AnyPool,
-    /// One connection: SQLite has one writer, and a queue is faster than its busy-waiting.
+    /// One connection, so a transaction that reads before it writes needs no locks of its own.
     writer: AnyPool,
     enqueued: std::sync::Arc<tokio::sync::Notify>,
     tally: std::sync::Arc<usage::Tally>,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("a newer Benchyard has written it (format {0}); upgrade this one, or restore a backup from before")]
+pub struct TooNew(i64);
+
+/// Whether a request holds text that the database can't take, which is to say a NUL.
+pub fn is_bad_text(error: &anyhow::Error) -> bool {
+    error
+        .downcast_ref()
+        .and_then(sqlx::Error::as_database_error)
+        .is_some_and(|error| error.code().as_deref() == Some("22021"))
+}
+
+async fn migrate(migrations: &Migrator, connection: &mut AnyConnection) -> Result<()> {
+    match migrations.run_direct(None, connection, false).await {
+        Err(MigrateError::VersionMissing(version)) => bail!(TooNew(version)),
+        migrated => Ok(migrated?),
+    }
+}
+
 impl Store {
-    pub async fn open(file: &Path) -> Result<Store> {
-        sqlx::any::install_default_drivers();
-        let url = reqwest::Url::from_file_path(file).ok().context("the database's path is not absolute")?;
-        let url = format!("sqlite://{}?mode=rwc", url.path());
-        let connect = |connections| {
-            AnyPoolOptions::new()
-                .max_connections(connections)
-                .test_before_acquire(false)
-                // FULL: what was acknowledged survives a power cut too.
-                .after_connect(|connection, _| {
-                    Box::pin(async {
-                        connection.execute("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL").await.map(drop)
-                    })
-                })
-                .connect(&url)
-        };
-        let open = async {
-            let writer = connect(1).await?;
-            sqlx::migrate!("migrations/sqlite").run(&writer).await?;
-            anyhow::Ok(Store {
-                term: Term::endless(),
-                readers: connect(4).await?,
-                writer,
-                enqueued: Default::default(),
-                tally: Default::default(),
-            })
-        };
-        open.await.with_context(|| format!("cannot open the database {}", file.display()))
+    fn new(readers: AnyPool, writer: AnyPool, term: Term) -> Store {
+        Store { term, readers, writer, enqueued: Default::default(), tally: Default::default() }
     }
 
     pub async fn close(&self) {

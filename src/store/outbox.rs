@@ -4,6 +4,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use sqlx::{query, query_as};
 
+use super::columns::text;
 use super::{Store, Transaction};
 use crate::ids::MessageId;
 use crate::moment::Moment;
@@ -86,7 +87,7 @@ impl Store {
         .bind(message.kind)
         .bind(&message.destination)
         .bind(&message.topic)
-        .bind(&message.about)
+        .bind(text(&message.about))
         .bind(&message.body)
         .bind(now)
         .execute(&mut **tx)
@@ -149,7 +150,7 @@ impl Store {
         )
         .bind(id)
         .bind(state)
-        .bind(error.cloned())
+        .bind(error.map(|error| text(error)))
         .bind(retry_at)
         .bind(hold_until)
         .bind((state != MessageState::Waiting).then_some(now))

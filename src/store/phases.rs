@@ -4,6 +4,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use sqlx::query;
 
+use super::columns::text;
 use super::{Store, Transaction, grace, leases};
 use crate::ids::{BenchId, LeaseId};
 
@@ -32,7 +33,7 @@ impl Phase {
 }
 
 async fn set_note(tx: &mut Transaction, bench: BenchId, note: Option<&str>) -> Result<()> {
-    query("UPDATE slots SET note = $2 WHERE bench = $1").bind(bench).bind(note).execute(&mut **tx).await?;
+    query("UPDATE slots SET note = $2 WHERE bench = $1").bind(bench).bind(note.map(text)).execute(&mut **tx).await?;
     Ok(())
 }
 
@@ -64,7 +65,7 @@ impl Store {
              AND NOT EXISTS (SELECT 1 FROM slots t JOIN benches b ON b.id = t.bench WHERE t.lease = leases.id AND b.state = 'leased')",
         )
         .bind(bench)
-        .bind(why)
+        .bind(text(why))
         .execute(&mut *tx)
         .await?;
         Ok(tx.commit().await?)
@@ -74,7 +75,7 @@ impl Store {
     pub async fn lose_lease(&self, id: LeaseId, why: &str) -> Result<()> {
         let mut tx = self.begin().await?;
         let end = query("UPDATE leases SET state = 'lost', error = $2 WHERE id = $1 AND state = 'active'");
-        end.bind(id).bind(why).execute(&mut *tx).await?;
+        end.bind(id).bind(text(why)).execute(&mut *tx).await?;
         leases::give_up_benches(&mut tx, id).await?;
         Ok(tx.commit().await?)
     }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::Result;
 use sqlx::{FromRow, query, query_as, query_scalar};
 
-use super::columns::Lines;
+use super::columns::{Lines, text};
 use super::{SnapshotState, Store};
 use crate::ids::SnapshotId;
 use crate::moment::Moment;
@@ -70,7 +70,7 @@ impl Store {
                 "INSERT INTO role_versions (role, position, version, lab_commit, author, subject, committed_at, sources)
                  VALUES ($1, (SELECT COALESCE(MAX(position), 0) + 1 FROM role_versions WHERE role = $1), $2, $3, $4, $5, $6, $7)",
             );
-            let insert = insert.bind(&role).bind(version).bind(lab_commit).bind(author).bind(subject);
+            let insert = insert.bind(&role).bind(version).bind(lab_commit).bind(text(&author)).bind(text(&subject));
             insert.bind(committed_at).bind(Lines(sources)).execute(&mut *tx).await?;
             // One more stays, for the oldest to be compared with.
             let prune = "DELETE FROM role_versions WHERE role = $1

@@ -219,6 +219,10 @@ impl Store {
         Ok(select.fetch_all(&self.readers).await?)
     }
 
+    pub async fn unfinished_run_ids(&self) -> Result<Vec<RunId>> {
+        Ok(query_scalar("SELECT id FROM runs WHERE state IN ('queued', 'running')").fetch_all(&self.readers).await?)
+    }
+
     pub async fn unfinished_runs(&self) -> Result<Vec<Run>> {
         Ok(query_as("SELECT * FROM runs WHERE state IN ('queued', 'running')").fetch_all(&self.readers).await?)
     }

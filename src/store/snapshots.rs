@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use sqlx::{query, query_as, query_scalar};
 
-use super::columns::Flag;
+use super::columns::{Flag, text};
 use super::{Bench, BenchState, Store};
 use crate::ids::{BenchId, SnapshotId};
 use crate::moment::Moment;
@@ -109,7 +109,11 @@ impl Store {
     }
 
     pub async fn set_packages(&self, id: SnapshotId, packages: &str) -> Result<()> {
-        query("UPDATE snapshots SET packages = $2 WHERE id = $1").bind(id).bind(packages).execute(&self.writer).await?;
+        query("UPDATE snapshots SET packages = $2 WHERE id = $1")
+            .bind(id)
+            .bind(text(packages))
+            .execute(&self.writer)
+            .await?;
         Ok(())
     }
 
@@ -171,7 +175,7 @@ impl Store {
         )
         .bind(snapshot.id)
         .bind(i64::from(snapshot.failures + 1))
-        .bind(error)
+        .bind(text(error))
         .bind(retry_at)
         .bind(Flag(stale))
         .execute(&mut *tx)

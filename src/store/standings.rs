@@ -102,8 +102,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_verdict_follows_that_of_its_own_cell_and_ref() {
-        let dir = tempfile::tempdir().unwrap();
-        let store = Store::open(&dir.path().join("db")).await.unwrap();
+        let (_dir, store) = Store::for_test().await;
         let judge = async |queued, cell: &str, git_ref: &str, state| {
             let created_at = Moment::from_micros(queued);
             let run = Run { job: Some("j".into()), cell: cell.into(), state, created_at, ..Run::new(0, String::new()) };

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 use sqlx::{AssertSqlSafe, query, query_as, query_scalar};
 
+use super::columns::{placeholders, text};
 use super::{Store, Transaction};
 use crate::ids::RunId;
 
@@ -33,12 +34,6 @@ impl StoredTest {
     }
 }
 
-/// `($1, $2), ($3, $4)` for two rows of two columns.
-fn placeholders(rows: usize, columns: usize) -> String {
-    let row = |row| (1..=columns).map(|column| format!("${}", row * columns + column)).collect::<Vec<_>>().join(", ");
-    (0..rows).map(|index| format!("({})", row(index))).collect::<Vec<_>>().join(", ")
-}
-
 pub(super) async fn insert(tx: &mut Transaction, run: RunId, tests: &[StoredTest]) -> Result<()> {
     if tests.is_empty() {
         return Ok(());
@@ -52,7 +47,7 @@ pub(super) async fn insert(tx: &mut Transaction, run: RunId, tests: &[StoredTest
         let mut intern = query(AssertSqlSafe(sql));
         for test in batch {
             let id = test.name_id();
-            intern = intern.bind(id).bind(&test.suite).bind(&test.name);
+            intern = intern.bind(id).bind(text(&test.suite)).bind(text(&test.name));
             packed.extend(id.to_le_bytes().into_iter().chain([test.outcome]).chain(test.millis.to_le_bytes()));
         }
         intern.execute(&mut **tx).await?;

@@ -148,8 +148,7 @@ mod tests {
 
     #[tokio::test]
     async fn counts_are_the_same_stored_or_not_and_old_ones_go() {
-        let dir = tempfile::tempdir().unwrap();
-        let store = Store::open(&dir.path().join("db")).await.unwrap();
+        let (_dir, store) = Store::for_test().await;
         let at = |seconds: i64| Moment::from_micros(100 * DAY + seconds * SECOND);
         let ask = async |seconds| store.usage(at(80), Duration::from_secs(seconds), 48).await.unwrap();
         store.count_benches(at(0), 5, 2);

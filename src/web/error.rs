@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::guest;
 use crate::pool::Refusal;
-use crate::store::NameTaken;
+use crate::store::{NameTaken, is_bad_text, is_outage};
 
 #[derive(Debug, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Failure {
@@ -47,6 +47,13 @@ impl<E: Into<anyhow::Error>> From<E> for Error {
             // The one status that asks the client to try again.
             (_, Some(guest::Error::Lost)) => StatusCode::SERVICE_UNAVAILABLE,
             _ if error.is::<NameTaken>() => StatusCode::CONFLICT,
+            _ if is_bad_text(&error) => {
+                return Error::new(StatusCode::UNPROCESSABLE_ENTITY, "the request's text holds a NUL character");
+            }
+            _ if is_outage(&error) => {
+                tracing::warn!("a request has to be repeated: {error:#}");
+                StatusCode::SERVICE_UNAVAILABLE
+            }
             _ => {
                 tracing::error!("a request failed: {error:#}");
                 StatusCode::INTERNAL_SERVER_ERROR

@@ -178,14 +178,18 @@ pub(super) fn view(pool: &Pool, lease: Lease) -> LeaseView {
 /// Ask for benches
 ///
 /// Answers at once: `active` if benches were warm, else `waiting`.
-#[utoipa::path(post, path = "/leases", responses((status = CREATED, body = LeaseView)))]
+#[utoipa::path(post, path = "/leases", params(("Idempotency-Key" = Option<String>, Header, description = "Repeating a request under the same key returns what the first one made")),  responses((status = CREATED, body = LeaseView)))]
 async fn create_lease(
     State(app): State<App>,
     caller: Caller,
     note: Noted,
+    headers: axum::http::HeaderMap,
     Json(wish): Json<LeaseWish>,
 ) -> Reply<(StatusCode, Json<LeaseView>)> {
-    let lease = app.pool.lease(&caller, wish.request(&app.pool)?).await?;
+    let lease = match super::idempotency_key(&headers) {
+        Some(key) => app.pool.lease_once(&caller, key, wish.request(&app.pool)?).await?,
+        None => app.pool.lease(&caller, wish.request(&app.pool)?).await?,
+    };
     note.add(format_args!("{} {}", lease.id, lease.slots[0].role));
     Ok((StatusCode::CREATED, Json(view(&app.pool, lease))))
 }

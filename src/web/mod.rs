@@ -18,6 +18,7 @@ pub mod power;
 mod roles;
 pub mod runs;
 pub mod server;
+pub mod servers;
 mod sites;
 mod ssh;
 mod terminal;
@@ -46,12 +47,16 @@ use guard::{Caller, Need, Noted, Routes};
 pub use visitor::LOCAL_HOST;
 
 pub const API: &str = "/api/v1";
+/// A request that makes a lease or a run may be repeated under the same value of this header.
+pub const IDEMPOTENCY_KEY: &str = "idempotency-key";
 
 #[derive(Clone)]
 struct App {
     pool: Arc<Pool>,
     runs: Arc<Runs>,
     people: Arc<People>,
+    /// With PostgreSQL.
+    peers: Option<Arc<crate::peers::Peers>>,
 }
 
 type Reply<T> = Result<T, Error>;
@@ -80,6 +85,7 @@ fn router(app: App) -> Router {
         power::routes,
         roles::routes,
         runs::routes,
+        servers::routes,
         sites::routes,
         ssh::routes,
         terminal::routes,
@@ -148,6 +154,10 @@ async fn download_file(content_type: &'static str, path: &std::path::Path) -> Re
         content_type,
         axum::body::Body::from_stream(tokio_util::io::ReaderStream::with_capacity(file, 256 << 10)),
     ))
+}
+
+fn idempotency_key(headers: &axum::http::HeaderMap) -> Option<&str> {
+    headers.get(IDEMPOTENCY_KEY)?.to_str().ok().filter(|key| !key.is_empty())
 }
 
 fn reader(body: axum::body::Body) -> impl tokio::io::AsyncRead + Unpin {

@@ -20,6 +20,7 @@ pub(super) fn routes(all: Routes) -> Routes {
         .api(Viewer, routes!(usage))
         .api(Admin, routes!(drain))
         .api(Admin, routes!(undrain))
+        .api(Admin, routes!(sweep))
         .api(Viewer, routes!(lab))
         .api(Tester, routes!(fetch_lab))
 }
@@ -74,6 +75,13 @@ async fn drain(State(app): State<App>, Path(provider): Path<String>) -> Reply<St
 async fn undrain(State(app): State<App>, Path(provider): Path<String>) -> Reply<StatusCode> {
     app.pool.drain(&provider, false).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+/// Destroy the machines that a restored database doesn't know
+#[utoipa::path(delete, path = "/providers/{provider}/strays", params(("provider" = String, Path)), responses((status = ACCEPTED)))]
+async fn sweep(State(app): State<App>, Path(provider): Path<String>) -> Reply<StatusCode> {
+    app.pool.give_up_strays(&provider).await?;
+    Ok(StatusCode::ACCEPTED)
 }
 
 /// The commit that the server goes by, and its problems

@@ -149,14 +149,15 @@ pub(super) struct RunPath {
 }
 
 /// Queue a run
-#[utoipa::path(post, path = "/runs", responses((status = CREATED, body = RunView)))]
+#[utoipa::path(post, path = "/runs", params(("Idempotency-Key" = Option<String>, Header, description = "Repeating a request under the same key returns what the first one made")),  responses((status = CREATED, body = RunView)))]
 async fn create_run(
     State(app): State<App>,
     caller: Caller,
     note: Noted,
+    headers: axum::http::HeaderMap,
     Json(request): Json<RunRequest>,
 ) -> Reply<(StatusCode, Json<RunView>)> {
-    let run = app.runs.submit(&caller, request).await?;
+    let run = app.runs.submit(&caller, super::idempotency_key(&headers), request).await?;
     note.add(run.id);
     Ok((StatusCode::CREATED, view(&app, run).await?))
 }

@@ -1,85 +1,122 @@
 //! Starting and stopping the server.
 
-use std::fs::{self, File};
-use std::io::Write;
 use std::net::SocketAddr;
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use axum::Router;
 use axum::serve::ListenerExt;
+use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::accounts::link_to;
-use super::{App, router, tls};
+use super::tls::Renewing;
+use super::{App, router, servers};
+use crate::ids::InstallationId;
+use crate::installation::Folder;
 use crate::job::Runs;
-use crate::moment::Moment;
-use crate::people::{FIRST_ADMIN, People};
+use crate::peers::Peers;
+use crate::people::People;
 use crate::pool::Pool;
-use crate::provider::{self, Images};
+use crate::provider::{self, Images, Provider};
 use crate::settings::Settings;
-use crate::store::{Access, Store, Token};
+use crate::store::Store;
 
 /// How long open requests may take to finish at shutdown. Clients attach again afterwards.
 const DRAIN: Duration = Duration::from_secs(2);
 
-const DATABASE: &str = "benchyard.db";
+pub(super) type Providers = Vec<(String, Arc<dyn Provider>)>;
 
-/// The data folder, held by this process alone.
-pub struct Data {
-    pub store: Store,
-    _lock: File,
+/// What a server has, whether it leads or not.
+pub(super) struct Process {
+    pub settings: Arc<Settings>,
+    pub folder: Folder,
+    pub images: Arc<Images>,
+    pub address: SocketAddr,
+    pub tls: Option<Arc<Renewing>>,
+    pub stopping: CancellationToken,
 }
 
-impl Data {
-    pub async fn open(folder: &Path) -> Result<Data> {
-        let open = || {
-            fs::create_dir_all(folder)?;
-            // The server closes the folder to others and sweeps in it, so it must be its own.
-            let foreign = fs::read_dir(folder)?.flatten().any(|entry| entry.file_name() != "lost+found");
-            ensure!(
-                !foreign || folder.join("lock").exists() || folder.join(DATABASE).exists(),
-                "it holds other files; name a new or empty one"
-            );
-            // It holds tokens, logs and snapshots' memory.
-            fs::set_permissions(folder, fs::Permissions::from_mode(0o700))?;
-            Ok(File::create(folder.join("lock"))?)
-        };
-        let lock = open().with_context(|| format!("cannot use the data folder {}", folder.display()))?;
-        lock.try_lock()
-            .ok()
-            .with_context(|| format!("a server is running on the data folder {}; stop it first", folder.display()))?;
-        Ok(Data { store: Store::open(&folder.join(DATABASE)).await?, _lock: lock })
-    }
+/// The pools and runs, which one server at a time works on.
+pub(super) struct Leading {
+    pub routes: Router,
+    app: App,
+    pools: JoinHandle<()>,
 }
 
-/// Writes a new admin token unless the file holds the valid one, so deleting the file rotates it.
-async fn ensure_admin_token(store: &Store, data: &Path) -> Result<()> {
-    let path = data.join("admin.token");
-    if let Ok(token) = fs::read_to_string(&path)
-        && store.token(token.trim()).await?.is_some()
-    {
-        return Ok(());
+impl Process {
+    pub fn url_of(&self, address: SocketAddr) -> String {
+        format!("http{}://{address}", if self.tls.is_some() { "s" } else { "" })
     }
-    let name = FIRST_ADMIN.to_owned();
-    store.revoke_token(&name).await?;
-    let token =
-        Token { user: name.clone(), name, access: Access::Admin, created_at: Moment::now(), ..Token::default() };
-    let token = store.add_token(&token).await?.context("another server has just written the admin token")?;
-    // A temporary file has mode 0600.
-    let mut file = tempfile::NamedTempFile::new_in(data)?;
-    writeln!(file, "{token}")?;
-    file.persist(&path)?.sync_all()?;
-    info!("wrote a new admin token to {}", path.display());
-    Ok(())
+
+    pub fn providers(&self, installation: InstallationId) -> Providers {
+        provider::open_all(&self.settings, installation, &self.settings.data.join("providers"), &self.images)
+    }
+
+    pub async fn lead(&self, store: Store, providers: Providers, peers: Option<Arc<Peers>>) -> Result<Leading> {
+        let (settings, stopping) = (self.settings.clone(), self.stopping.clone());
+        self.folder.ensure_admin_token(&store, peers.is_some()).await?;
+        let pool = Pool::open(settings.clone(), store.clone(), stopping, self.images.clone(), providers).await?;
+        let runs = Runs::open(pool.clone()).await?;
+        let people = Arc::new(People::new(store, settings));
+        pool.spawn({
+            let people = people.clone();
+            async move { people.write_audit_for_ever().await }
+        });
+        if let Some(secret) = people.welcome().await? {
+            info!("sign in once at {}", link_to(&pool.settings, &self.url_of(self.address).parse()?, &secret));
+        }
+        let app = App { pool: pool.clone(), runs, people, peers };
+        Ok(Leading { routes: router(app.clone()), app, pools: tokio::spawn(pool.run()) })
+    }
+
+    pub fn listen(&self, listener: TcpListener, routes: Router) -> Result<JoinHandle<std::io::Result<()>>> {
+        let routes = routes.into_make_service_with_connect_info::<SocketAddr>();
+        let stopped = self.stopping.clone().cancelled_owned();
+        Ok(match self.tls.clone() {
+            Some(tls) => {
+                let listener = tls_listener::TlsListener::new(tls.acceptor()?, listener)
+                    .tap_io(|stream| _ = stream.get_ref().0.set_nodelay(true));
+                tokio::spawn(axum::serve(listener, routes).with_graceful_shutdown(stopped).into_future())
+            }
+            None => {
+                let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
+                tokio::spawn(axum::serve(listener, routes).with_graceful_shutdown(stopped).into_future())
+            }
+        })
+    }
+
+    pub fn announce(&self, installation: InstallationId) {
+        info!(%installation, "listening on {}", self.url_of(self.address));
+        if !self.address.ip().is_loopback() && self.tls.is_none() {
+            warn!("passwords and tokens cross the network in the clear, unless a proxy in front or `web.tls` adds TLS");
+        }
+    }
+
+    pub async fn stop(&self, leading: Option<Leading>, http: JoinHandle<std::io::Result<()>>) -> Result<()> {
+        info!("stopping; benches and their commands keep running (`benchyard purge` removes them)");
+        self.stopping.cancel();
+        _ = tokio::time::timeout(DRAIN, http).await;
+        let Some(Leading { app, pools, .. }) = leading else { return Ok(()) };
+        pools.await?;
+        app.people.write_audit().await?;
+        _ = tokio::time::timeout(DRAIN, app.pool.store.close()).await;
+        Ok(())
+    }
 }
 
 pub async fn serve(settings: Settings) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let told_to_stop = async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
     // Each bench holds a few descriptors, and the usual soft limit is 1,024.
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     rustix::process::setrlimit(
@@ -87,58 +124,28 @@ pub async fn serve(settings: Settings) -> Result<()> {
         rustix::process::Rlimit { current: limit.maximum, ..limit },
     )?;
 
-    let tls = settings.web.tls.as_ref().map(tls::acceptor).transpose()?;
-    let data = Data::open(&settings.data).await?;
-    let listener = tokio::net::TcpListener::bind(settings.listen).await;
+    let tls = settings.web.tls.as_ref().map(Renewing::read).transpose()?;
+    let folder = Folder::lock(&settings.data)?;
+    let database = folder.database(&settings)?;
+    let listener = TcpListener::bind(settings.listen).await;
     let listener =
         listener.with_context(|| format!("cannot listen on {}; change `listen` in the settings", settings.listen))?;
-    ensure_admin_token(&data.store, &settings.data).await?;
-    let stopping = CancellationToken::new();
-    let images = Images::new(&settings);
-    let providers =
-        provider::open_all(&settings, data.store.installation().await?, &settings.data.join("providers"), &images);
-    let pool = Pool::open(Arc::new(settings), data.store.clone(), stopping.clone(), images, providers).await?;
-    let runs = Runs::open(pool.clone()).await?;
-
-    let people = Arc::new(People::new(data.store.clone(), pool.settings.clone()));
-    pool.spawn({
-        let people = people.clone();
-        async move { people.write_audit_for_ever().await }
-    });
-
-    let address = listener.local_addr()?;
-    let origin = format!("http{}://{address}", if tls.is_some() { "s" } else { "" });
-    if let Some(secret) = people.welcome().await? {
-        info!("sign in once at {}", link_to(&pool.settings, &origin.parse()?, &secret));
-    }
-    info!(installation = %data.store.installation().await?, "listening on {origin}");
-    if !address.ip().is_loopback() && tls.is_none() {
-        warn!("passwords and tokens cross the network in the clear, unless a proxy in front or `web.tls` adds TLS");
-    }
-    let routes = router(App { pool: pool.clone(), runs, people: people.clone() })
-        .into_make_service_with_connect_info::<SocketAddr>();
-    let stopped = stopping.clone().cancelled_owned();
-    let http = match tls {
-        Some(tls) => {
-            let listener =
-                tls_listener::TlsListener::new(tls, listener).tap_io(|stream| _ = stream.get_ref().0.set_nodelay(true));
-            tokio::spawn(axum::serve(listener, routes).with_graceful_shutdown(stopped).into_future())
-        }
-        None => {
-            let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
-            tokio::spawn(axum::serve(listener, routes).with_graceful_shutdown(stopped).into_future())
-        }
+    let process = Process {
+        images: Images::new(&settings),
+        settings: settings.into(),
+        folder,
+        address: listener.local_addr()?,
+        tls,
+        stopping: CancellationToken::new(),
     };
-    let pools = tokio::spawn(pool.run());
-    tokio::select! {
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+    if let Some(database) = database {
+        return servers::serve(process, database, listener, told_to_stop).await;
     }
-    info!("stopping; benches and their commands keep running (`benchyard purge` removes them)");
-    stopping.cancel();
-    pools.await?;
-    _ = tokio::time::timeout(DRAIN, http).await;
-    people.write_audit().await?;
-    _ = tokio::time::timeout(DRAIN, data.store.close()).await;
-    Ok(())
+    let store = Store::open(&process.folder.sqlite()).await?;
+    let installation = store.installation().await?;
+    let leading = process.lead(store, process.providers(installation), None).await?;
+    let http = process.listen(listener, leading.routes.clone())?;
+    process.announce(installation);
+    told_to_stop.await;
+    process.stop(Some(leading), http).await
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::{FromRequestParts, Path, Query, Request, State};
-use axum::http::{HeaderValue, StatusCode, header};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::get;
@@ -18,6 +18,7 @@ use super::{App, Caller, Need, Noted, Reply, Routes, TEXT, download, error};
 use crate::ids::BenchId;
 use crate::people::Credential;
 use crate::pool::Refusal;
+use crate::settings::Settings;
 use crate::store::Purpose;
 
 const COOKIE: &str = "benchyard-site";
@@ -65,17 +66,20 @@ async fn open(
 }
 
 /// The port and the bench that a host name stands for.
-fn named(app: &App, host: &str) -> Option<(u16, BenchId)> {
+fn named(settings: &Settings, host: &str) -> Option<(u16, BenchId)> {
     let (label, domain) = host.split(':').next()?.split_once('.')?;
-    let ours = app.pool.settings.web.bench_domain.as_deref().unwrap_or("localhost");
+    let ours = settings.web.bench_domain.as_deref().unwrap_or("localhost");
     let (port, bench) = label.split_once('-').filter(|_| domain.eq_ignore_ascii_case(ours))?;
     Some((port.parse().ok()?, bench.to_ascii_lowercase().parse().ok()?))
 }
 
+pub(super) fn asked_for(settings: &Settings, headers: &HeaderMap) -> Option<(u16, BenchId)> {
+    named(settings, headers.get(header::HOST)?.to_str().ok()?)
+}
+
 /// Takes every request for a bench's host name, so that none of our routes answers there.
 pub(super) async fn divert(State(app): State<App>, request: Request, next: Next) -> Response {
-    let host = request.headers().get(header::HOST).and_then(|host| host.to_str().ok());
-    let Some((port, bench)) = host.and_then(|host| named(&app, host)) else { return next.run(request).await };
+    let Some((port, bench)) = asked_for(&app.pool.settings, request.headers()) else { return next.run(request).await };
     match pass_on(&app, bench, port, request).await {
         Ok(response) => response,
         Err(refusal) => {
@@ -99,7 +103,10 @@ async fn pass_on(app: &App, bench: BenchId, port: u16, request: Request) -> Repl
     Need::Tester.check(&caller)?;
     // Other benches are neighbours, whose pages the browser would send this cookie for.
     let is_own = |origin| {
-        Url::parse(origin).ok().and_then(|url| named(app, url.host_str()?)).is_some_and(|(_, from)| from == bench)
+        Url::parse(origin)
+            .ok()
+            .and_then(|url| named(&app.pool.settings, url.host_str()?))
+            .is_some_and(|(_, from)| from == bench)
     };
     if !header(&head, header::ORIGIN).is_none_or(is_own) && header(&head, "sec-fetch-site") != Some("same-origin") {
         Err(closed())?;

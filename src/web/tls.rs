@@ -18,7 +18,7 @@ use crate::settings::Tls;
 type Stamps = [Option<SystemTime>; 2];
 
 #[derive(Debug)]
-struct Renewing {
+pub struct Renewing {
     /// The certificate's and the key's.
     files: [PathBuf; 2],
     read: Mutex<(Stamps, Arc<CertifiedKey>)>,
@@ -41,6 +41,17 @@ fn read([certificate, key]: &[PathBuf; 2]) -> Result<Arc<CertifiedKey>> {
 
 impl ResolvesServerCert for Renewing {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(self.current())
+    }
+}
+
+impl Renewing {
+    pub fn read(tls: &Tls) -> Result<Arc<Renewing>> {
+        let files = [tls.certificate.clone(), tls.key.clone()];
+        Ok(Arc::new(Renewing { read: Mutex::new((stamps(&files), read(&files)?)), files }))
+    }
+
+    pub fn current(&self) -> Arc<CertifiedKey> {
         let (now, (then, key)) = (stamps(&self.files), &mut *self.read.lock());
         if std::mem::replace(then, now) != now {
             match read(&self.files) {
@@ -48,14 +59,12 @@ impl ResolvesServerCert for Renewing {
                 Err(error) => tracing::warn!("keeping the certificate that was read before: {error:#}"),
             }
         }
-        Some(key.clone())
+        key.clone()
     }
-}
 
-pub fn acceptor(tls: &Tls) -> Result<TlsAcceptor> {
-    let files = [tls.certificate.clone(), tls.key.clone()];
-    let renewing = Renewing { read: Mutex::new((stamps(&files), read(&files)?)), files };
-    let config =
-        ServerConfig::builder_with_provider(default_provider().into()).with_safe_default_protocol_versions()?;
-    Ok(Arc::new(config.with_no_client_auth().with_cert_resolver(Arc::new(renewing))).into())
+    pub fn acceptor(self: Arc<Self>) -> Result<TlsAcceptor> {
+        let config =
+            ServerConfig::builder_with_provider(default_provider().into()).with_safe_default_protocol_versions()?;
+        Ok(Arc::new(config.with_no_client_auth().with_cert_resolver(self)).into())
+    }
 }

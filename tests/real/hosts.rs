@@ -2,19 +2,19 @@
 
 use std::process::Command;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::{Running, source, until};
 use crate::yard::{Flavour, Yard, tiny};
 
-struct Host {
+pub struct Host {
     number: u8,
     power: Option<Running>,
     files: tempfile::TempDir,
 }
 
 impl Host {
-    fn start(number: u8) -> Host {
+    pub fn start(number: u8) -> Host {
         let mut host = Host { number, power: None, files: tempfile::tempdir().unwrap() };
         host.power_on();
         host
@@ -27,27 +27,23 @@ impl Host {
         self.power = Some(running);
     }
 
-    fn uri(&self) -> String {
+    pub fn uri(&self) -> String {
         format!("qemu+ssh://root@10.212.{}.2/system", self.number)
     }
 
     /// A cut cable answers nothing, so every open connection hangs.
-    fn cable(&self, state: &str) {
+    pub fn cable(&self, state: &str) {
         Flavour::Libvirt.sh(&format!("ip -netns host{} link set eth0 {state}", self.number)).exits(0);
     }
 
-    fn machines(&self) -> usize {
+    pub fn machines(&self) -> usize {
         Flavour::Libvirt.sh(&format!("virsh -q --connect {} list --name", self.uri())).text().lines().count()
     }
 
-    fn volumes(&self, start: &str) -> usize {
+    pub fn volumes(&self, start: &str) -> usize {
         let find = format!("find {}/var/lib/libvirt/images -name '{start}*'", self.files.path().display());
         Flavour::Libvirt.sh(&find).text().lines().count()
     }
-}
-
-fn provider(yard: &Yard, name: &str) -> Value {
-    yard.get("providers").as_array().unwrap().iter().find(|provider| provider["name"] == name).unwrap().clone()
 }
 
 #[test]
@@ -66,17 +62,17 @@ fn benches_spread_over_hosts_that_hang_die_and_are_drained() {
     yard.by("release second").exits(0);
 
     a.cable("down");
-    until("it set aside", || provider(&yard, "a"), |a| a["error"].is_string());
+    until("it set aside", || yard.provider("a"), |a| a["error"].is_string());
     assert_eq!(lease("r r --name pair"), "b");
     yard.sh("pair-r", "echo hello > /root/index.html; httpd -h /root; sync").exits(0);
     assert_eq!(yard.sh("pair-r-2", "wget -q -O - r").text(), "hello");
     a.cable("up");
-    until("it back", || provider(&yard, "a"), |a| a["error"].is_null() && a["benches"] == 1);
+    until("it back", || yard.provider("a"), |a| a["error"].is_null() && a["benches"] == 1);
     assert_eq!(yard.sh("first", "cat /note").text(), "kept");
 
     // A power cut stops a host's VMs, and they start again from its disks.
     b.power = None;
-    until("it set aside", || provider(&yard, "b"), |b| b["error"].is_string());
+    until("it set aside", || yard.provider("b"), |b| b["error"].is_string());
     b.power_on();
     until("the stop noticed", || yard.get("leases/pair"), |lease| lease["benches"][0]["phase"] == "stopped");
     yard.by("power on pair-r").exits(0);

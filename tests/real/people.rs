@@ -74,7 +74,7 @@ const OPEN: &str = "POST /session, GET /sign-in, GET /sign-in/oidc, GET /sign-in
 const PERSONAL: &str = "DELETE /session, PUT /session/email, PUT /session/password, GET /account";
 const ANY_VIEWER: &str = "POST /tokens, DELETE /tokens/{name}";
 const ADMINS: &str = "GET /people, GET /audit, GET /accounts, POST /accounts, PUT /accounts/{name}, POST /accounts/{name}/links, \
-    PUT /quotas, POST /pools/{role}/rebuild, PUT /providers/{provider}/drain, DELETE /providers/{provider}/drain, POST /runs/{run}/approve, \
+    PUT /quotas, POST /pools/{role}/rebuild, PUT /providers/{provider}/drain, DELETE /providers/{provider}/drain, DELETE /providers/{provider}/strays, POST /runs/{run}/approve, \
     GET /outbox, GET /outbox/{message}, POST /outbox/{message}/retry, POST /destinations/{name}/test";
 
 #[test]

@@ -13,7 +13,7 @@ use crate::people::{Client, link_in};
 use crate::support::{Running, run, until};
 use crate::yard::{Flavour, Yard, tiny};
 
-fn certify(folder: &Path) {
+pub fn certify(folder: &Path) {
     let make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem -subj /CN=yard -addext subjectAltName=IP:127.0.0.1";
     run(Command::new("openssl").args(make.split(' ')).current_dir(folder)).exits(0);
 }

@@ -80,7 +80,8 @@ pub fn shared_copy(program: &Path) -> PathBuf {
 
 pub fn benchyard() -> &'static Path {
     static COPY: OnceLock<PathBuf> = OnceLock::new();
-    COPY.get_or_init(|| shared_copy(env!("CARGO_BIN_EXE_benchyard").as_ref()))
+    let program = std::env::var("BENCHYARD_BINARY").unwrap_or(env!("CARGO_BIN_EXE_benchyard").into());
+    COPY.get_or_init(|| shared_copy(program.as_ref()))
 }
 
 pub fn tiny_image() -> String {
@@ -105,6 +106,8 @@ pub struct Yard {
     /// Starts the name of all that the installation makes.
     pub prefix: String,
     pub cluster: Option<Cluster>,
+    /// For the server.
+    pub variables: Vec<(&'static str, String)>,
 }
 
 impl Yard {
@@ -123,8 +126,16 @@ impl Yard {
         let dir = tempfile::tempdir().unwrap();
         fs::set_permissions(&dir, fs::Permissions::from_mode(0o777)).unwrap();
         let cluster = (flavour == Flavour::Kubernetes).then(Cluster::start);
-        let yard =
-            Yard { flavour, gate: Gate::new(), url: String::new(), dir, server: None, prefix: String::new(), cluster };
+        let yard = Yard {
+            flavour,
+            gate: Gate::new(),
+            url: String::new(),
+            dir,
+            server: None,
+            prefix: String::new(),
+            cluster,
+            variables: Vec::new(),
+        };
         run(yard.local().args(["init", "."])).exits(0);
         let mut provider = yard.cluster.as_ref().map_or(flavour.settings(), Cluster::settings);
         provider["capacity"] = json!({ "cpus": 16, "memory": "16GiB" });
@@ -159,28 +170,33 @@ impl Yard {
     }
 
     pub fn serve(&mut self) {
-        let server = Running::start(
-            self.local().args(["serve", "--json"]).env("SERVER_SECRET", "hunter2-secret").stdin(Stdio::null()),
-        );
+        self.server = Some(self.launch("benchyard.yaml"));
+    }
+
+    /// Starts a server on these settings, and points the clients at it.
+    pub fn launch(&mut self, config: &str) -> Running {
+        let mut command = self.local();
+        command.args(["serve", "--json", "--config", config]).env("SERVER_SECRET", "hunter2-secret");
+        let server = Running::start(command.envs(self.variables.clone()).stdin(Stdio::null()));
         let said = until(
             "the server start",
             || server.said(),
             |said| said.contains("listening on") || said.contains("benchyard: error"),
         );
-        let url = said
-            .split_once("listening on ")
-            .unwrap_or_else(|| panic!("{said}"))
-            .1
-            .split('"')
-            .next()
-            .unwrap()
-            .to_owned();
+        let url = said.split_once("listening on ").unwrap_or_else(|| panic!("{said}")).1.split('"').next().unwrap();
         // A restarted server must be where its clients expect it.
-        let settings = fs::read_to_string(self.path("benchyard.yaml")).unwrap();
-        fs::write(self.path("benchyard.yaml"), settings.replace("127.0.0.1:0", url.split_once("://").unwrap().1))
-            .unwrap();
+        let settings = fs::read_to_string(self.path(config)).unwrap();
+        fs::write(self.path(config), settings.replace("127.0.0.1:0", url.split_once("://").unwrap().1)).unwrap();
         let installation = said.split_once("\"installation\":\"").unwrap().1.split('"').next().unwrap();
-        (self.prefix, self.url, self.server) = (format!("benchyard-{installation}"), url, Some(server));
+        (self.prefix, self.url) = (format!("benchyard-{installation}"), url.into());
+        server
+    }
+
+    /// Writes the settings under this name, with `changes` over them.
+    pub fn configure(&self, name: &str, changes: Value) {
+        let mut all: Value = serde_json::from_slice(&fs::read(self.path("benchyard.yaml")).unwrap()).unwrap();
+        all.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        fs::write(self.path(name), all.to_string()).unwrap();
     }
 
     pub fn kill(&mut self) {
@@ -290,6 +306,11 @@ impl Yard {
 
     pub fn pool(&self, role: &str) -> Value {
         self.get("pools").as_array().unwrap().iter().find(|pool| pool["role"] == role).cloned().unwrap_or_default()
+    }
+
+    #[track_caller]
+    pub fn provider(&self, name: &str) -> Value {
+        self.get("providers").as_array().unwrap().iter().find(|provider| provider["name"] == name).unwrap().clone()
     }
 
     #[track_caller]

@@ -70,9 +70,13 @@ impl Images {
         }
     }
 
+    pub(super) fn holds(&self, file: &Path) -> bool {
+        file.starts_with(&self.cache)
+    }
+
     /// Keeps a cached file from the sweep.
     pub(super) fn touch(&self, file: &Path) {
-        if file.starts_with(&self.cache) {
+        if self.holds(file) {
             // If this fails, so does reading the file, with a better message.
             _ = File::create(file.with_file_name("lock"));
         }

@@ -55,6 +55,11 @@ enum Source {
     Registry(String),
     /// A root file system on the server, which is copied into each pod.
     Archive(PathBuf),
+    /// The same, in a server's cache. Another server makes its own.
+    Cached {
+        file: PathBuf,
+        image: Box<Image>,
+    },
 }
 
 impl Kubernetes {
@@ -177,7 +182,11 @@ impl Provider for Kubernetes {
             }
             _ => {
                 let file = self.context.images.root_file_system(image, progress).await?;
-                (Source::Archive(file.path), format!("sha256:{}", file.sha256))
+                let source = match self.context.images.holds(&file.path) {
+                    true => Source::Cached { file: file.path, image: image.clone().into() },
+                    false => Source::Archive(file.path),
+                };
+                (source, format!("sha256:{}", file.sha256))
             }
         };
         let (maps, present, mut parts) = (self.api::<ConfigMap>().await?, self.names::<ConfigMap>().await?, Vec::new());
@@ -218,12 +227,16 @@ impl Provider for Kubernetes {
             None
         };
         self.until(machine.bench, judge).await??;
-        if let Source::Archive(file) = serde_json::from_value(machine.origin.detail.clone())? {
-            progress.begin("copying the image into the pod");
-            self.context.images.touch(&file);
-            exec::replace_root(&self.api().await?, &self.context.machine_name(machine.bench), file).await?;
-        }
-        Ok(())
+        let file = match serde_json::from_value(machine.origin.detail.clone())? {
+            Source::Registry(_) => return Ok(()),
+            Source::Cached { file, image } if !file.exists() => {
+                self.context.images.root_file_system(&image, progress).await?.path
+            }
+            Source::Cached { file, .. } | Source::Archive(file) => file,
+        };
+        progress.begin("copying the image into the pod");
+        self.context.images.touch(&file);
+        exec::replace_root(&self.api().await?, &self.context.machine_name(machine.bench), file).await
     }
 
     async fn connect(&self, bench: BenchId) -> Result<Channel> {

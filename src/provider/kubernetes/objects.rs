@@ -65,7 +65,7 @@ impl Context {
         let (settings, size, pieces) = (&self.settings, machine.size, &machine.origin.parts);
         let image = match from_value(machine.origin.detail.clone())? {
             Source::Registry(reference) => reference,
-            Source::Archive(_) => settings.base_image.clone().unwrap_or("busybox".into()),
+            Source::Archive(_) | Source::Cached { .. } => settings.base_image.clone().unwrap_or("busybox".into()),
         };
         let mut command: Vec<_> = pieces.iter().map(|piece| format!("{PIECES}/{piece}")).collect();
         command.insert(1, IN_CONTAINER.into());
