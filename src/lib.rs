@@ -13,6 +13,7 @@ pub mod provider;
 pub mod recipe;
 pub mod results;
 pub mod settings;
+pub mod storage;
 pub mod store;
 pub mod term;
 pub mod units;

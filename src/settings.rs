@@ -6,6 +6,7 @@ mod notify;
 mod provider;
 mod repositories;
 mod retention;
+mod storage;
 mod web;
 
 use std::collections::BTreeMap;
@@ -23,6 +24,7 @@ pub use notify::{Destination, DestinationKind, Smtp, SmtpTls};
 pub use provider::{Accelerator, CloneFrom, Provider, ProviderKind, PullPolicy};
 pub use repositories::RepositoryAccess;
 pub use retention::{Limits, Retention, Unused};
+pub use storage::Storage;
 pub use web::{Oidc, Tls};
 
 #[derive(Debug, Deserialize)]
@@ -44,6 +46,7 @@ pub struct Settings {
     pub images: Images,
     pub repositories: repositories::Repositories,
     pub retention: Retention,
+    pub storage: Option<Storage>,
     pub secrets: BTreeMap<String, RoleSecret>,
     pub leases: Leases,
     pub runs: Runs,
@@ -68,6 +71,7 @@ impl Default for Settings {
             images: Images::default(),
             repositories: Default::default(),
             retention: Default::default(),
+            storage: None,
             secrets: BTreeMap::new(),
             leases: Leases::default(),
             runs: Runs::default(),
@@ -272,6 +276,7 @@ impl Settings {
             self.lab.url = anchored(self.lab.url.as_ref()).display().to_string();
         }
         self.repositories.anchor(folder);
+        self.storage.iter_mut().for_each(|storage| storage.anchor(folder));
         let (lab, images) = (&mut self.lab, &mut self.images);
         let paths = [&mut lab.ssh_key, &mut lab.known_hosts, &mut lab.ca, &mut images.cache, &mut images.ca]
             .into_iter()
@@ -297,6 +302,7 @@ impl Settings {
             ensure!(span >= Duration::from_millis(100), "`{key}` must be at least 100ms");
         }
         self.repositories.validate()?;
+        self.storage.iter().try_for_each(|storage| storage.validate(&self.data))?;
         for source in &self.images.debian_sources {
             let has_login = source
                 .split_whitespace()
@@ -364,6 +370,10 @@ mod tests {
         for (text, cause) in [
             ("listn: 127.0.0.1:1", "did you mean `listen`"),
             ("providers: { a: { kind: podman, uri: x } }", "only `kind: libvirt`"),
+            ("storage: { url: \"https://s3.example.com/b\" }", "goes in `storage.endpoint`"),
+            ("storage: { url: data/blobs }", "in the data folder"),
+            ("storage: { url: bucket, region: eu }", "takes no other key"),
+            ("storage: { url: \"s3://b\", access_key: { env: A } }", "needs both"),
             ("images: { debian_sources: [\"deb http://u:p@h/debian {suite} main\"] }", "holds a login"),
         ] {
             let error = format!("{:#}", load(text).1.unwrap_err());

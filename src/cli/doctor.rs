@@ -114,6 +114,13 @@ pub async fn examine(settings: &Settings) -> Result<u8> {
             findings.fail(error.context(format!("secret {name}")))?;
         }
     }
+    if let Some(storage) = &settings.storage {
+        print("storage")?;
+        match crate::storage::Storage::examine(storage).await {
+            Ok(()) => print(format_args!("  ok      {} takes, lists, gives and removes an object", storage.url))?,
+            Err(error) => findings.fail(error)?,
+        }
+    }
     let providers = provider::open_all(settings, InstallationId::random(), scratch.path(), &Images::new(settings));
     for (name, provider) in &providers {
         print(format_args!("provider {name}"))?;

@@ -55,9 +55,16 @@ impl Attachment {
     /// Lets the agent forget the output before `offset`. Small advances are saved up.
     pub async fn acknowledge(&mut self, offset: u64) -> Result<()> {
         if offset >= self.acknowledged + ACKNOWLEDGE_EVERY {
-            self.stream.write_u64(offset).await?;
-            self.acknowledged = offset;
+            self.acknowledge_now(offset).await?;
         }
+        Ok(())
+    }
+
+    pub async fn acknowledge_now(&mut self, offset: u64) -> Result<()> {
+        if offset > 0 {
+            self.stream.write_u64(offset).await?;
+        }
+        self.acknowledged = offset;
         Ok(())
     }
 }

@@ -61,13 +61,13 @@ impl Runs {
         for &id in &upstream.runs {
             let cell = self.get(id).await?.cell.replace(", ", ",").replace('/', "_");
             self.still_has(id, crate::store::Blob::Files).await.map_err(for_good)?;
-            folders.push((format!("{FOLDER}/{cell}"), self.folders.files(id)));
+            folders.push((format!("{FOLDER}/{cell}"), self.folders.readable_files(id).await?));
         }
         let data = self.pool.settings.data.clone();
         let pack = move || {
             let mut archive = tar::Builder::new(std::io::BufWriter::new(tempfile::tempfile_in(data)?));
-            for (name, folder) in folders.iter().filter(|(_, folder)| folder.exists()) {
-                archive.append_dir_all(name, folder)?;
+            for (name, folder) in folders.iter().filter(|(_, folder)| folder.path.exists()) {
+                archive.append_dir_all(name, &folder.path)?;
             }
             let mut file = archive.into_inner()?.into_inner()?;
             file.rewind().map(|()| tokio::fs::File::from_std(file))

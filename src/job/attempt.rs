@@ -41,6 +41,7 @@ pub(super) fn process_id(run: RunId, step: usize) -> String {
 impl Attempt<'_> {
     pub async fn make(driver: &Driver<'_>, run: &Run, secrets: Secrets) -> Result<Outcome> {
         let (pool, id) = (&driver.runs.pool, run.lease.context("it has no lease")?);
+        driver.runs.folders.take_up(run.id).await?;
         let mut changes = pool.lease_changes.subscribe(id);
         let lease = loop {
             let lease = pool.lease_by_id(id).await?;
@@ -108,6 +109,7 @@ impl Attempt<'_> {
         let (results, notes) = collected
             .context("the bench did not hand over the run's files within half an hour")?
             .context("cannot collect the run's files")?;
+        runs.folders.publish_files(self.run.id).await?;
         Ok((ending(), results, notes))
     }
 
@@ -187,7 +189,7 @@ impl Attempt<'_> {
             let (guest, stale) = (runs.pool.reach(self.benches[slot]).await?, progress.lock().prepared[slot].1.clone());
             collector.collect(&guest, order.bench_name(*slot).filter(|_| slots.len() > 1), order, &stale).await?;
         }
-        runs.folders.publish_files(self.run.id)?;
+
         Ok(collector)
     }
 }

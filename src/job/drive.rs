@@ -109,7 +109,7 @@ impl Driver<'_> {
         }
         info!(run = %run.id, "starting over: {fault:#}");
         let next = former.after(fault);
-        self.runs.folders.clear_files(run.id)?;
+        self.runs.folders.clear_files(run.id).await?;
         pool.store.retry_run(&run, &serde_json::to_string(&next)?).await?;
         *self.progress.lock() = next;
         match lease {
@@ -121,6 +121,9 @@ impl Driver<'_> {
 
     async fn finish(&self, (ending, results, collected): Outcome) {
         let (pool, run, job) = (&self.runs.pool, self.run, self.order.job.as_ref());
+        if let Err(error) = self.runs.folders.ship_log(run.id).await {
+            error!(run = %run.id, "cannot store the end of a log: {error:#}");
+        }
         let progress = self.progress.lock().clone();
         let (state, status, mut reason) = verdict(&ending, &results);
         let mut notes = progress.all_notes();

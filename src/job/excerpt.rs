@@ -121,11 +121,19 @@ impl Runs {
         self.still_has(self.get(id).await?.id, Blob::Log).await?;
         let mut over = self.live(id).map(|live| live.over.subscribe());
         let deadline = tokio::time::Instant::now() + LONGEST_POLL;
+        let log = self.folders.readable_log(id, over.is_some()).await?;
         loop {
             // Looked at before reading, so that no last output is missed.
             let complete = over.as_mut().is_none_or(|over| *over.borrow_and_update());
-            let path = self.folders.log(id);
-            let excerpt = Excerpt { complete, ..tokio::task::spawn_blocking(move || read(&path, stretch)).await?? };
+            let path = log.path.clone();
+            let mut excerpt = Excerpt { complete, ..tokio::task::spawn_blocking(move || read(&path, stretch)).await?? };
+            // An earlier server may have shown more than this one has yet.
+            if let Stretch::Following(from) = stretch
+                && !complete
+                && from > excerpt.length
+            {
+                (excerpt.start, excerpt.end) = (from, from);
+            }
             let waits = matches!(stretch, Stretch::Following(_)) && !complete && excerpt.start == excerpt.end;
             let Some(over) = over.as_mut().filter(|_| waits) else { return Ok(excerpt) };
             if !matches!(tokio::time::timeout_at(deadline, over.changed()).await, Ok(Ok(()))) {

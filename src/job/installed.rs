@@ -8,6 +8,7 @@ use tracing::warn;
 use super::attempt::Attempt;
 use super::difference::Difference;
 use crate::recipe;
+use crate::storage::patiently;
 use crate::store::Lease;
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -17,10 +18,8 @@ impl Attempt<'_> {
     /// Returns notes. A bench that a test has broken just has no list.
     pub async fn compare_packages(&self, lease: &Lease) -> Vec<String> {
         let compare = |slot| async move {
-            let compared = tokio::time::timeout(PATIENCE, self.compare(lease, slot)).await.context("no answer");
-            compared
-                .flatten()
-                .inspect_err(|error| warn!(run = %self.run.id, "cannot list a bench's packages: {error:#}"))
+            let compared = self.compare(lease, slot).await;
+            compared.inspect_err(|error| warn!(run = %self.run.id, "cannot list a bench's packages: {error:#}"))
         };
         let slots = (0..lease.slots.len()).filter(|_| self.cause.is_some());
         futures_util::future::join_all(slots.map(compare)).await.into_iter().flatten().flatten().collect()
@@ -28,15 +27,16 @@ impl Attempt<'_> {
 
     async fn compare(&self, lease: &Lease, slot: usize) -> Result<Option<String>> {
         let (runs, order) = (self.driver.runs, &self.driver.order);
-        let now = recipe::installed(&runs.pool.reach(lease.leased(slot)?).await?).await?;
-        std::fs::write(runs.folders.packages(self.run.id, slot), &now)?;
+        let list = async { recipe::installed(&runs.pool.reach(lease.leased(slot)?).await?).await };
+        let now = tokio::time::timeout(PATIENCE, list).await.context("no answer")??;
+        runs.folders.put_packages(self.run.id, slot, &now).await?;
         let Some(former) = self.cause.as_ref().and_then(|cause| cause.rerun_of) else { return Ok(None) };
         let bench = order.bench_name(slot).map(|name| format!(" on {name}")).unwrap_or_default();
-        Ok(match std::fs::read_to_string(runs.folders.packages(former, slot)) {
-            Ok(before) => {
+        Ok(match patiently(|| runs.folders.packages(former, slot)).await? {
+            Some(before) => {
                 differences(&before, &now).map(|all| format!("packages{bench} differ from run {former}'s: {all}"))
             }
-            Err(_) => Some(format!("packages{bench} were not compared: run {former} has no list of them")),
+            None => Some(format!("packages{bench} were not compared: run {former} has no list of them")),
         })
     }
 }

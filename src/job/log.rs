@@ -13,20 +13,29 @@ use futures_util::Stream;
 use tokio::io::{AsyncReadExt, AsyncSeekExt};
 
 use super::Runs;
+use super::stored::Pin;
 use crate::ids::RunId;
+use crate::store::Outage;
 
 pub struct Log {
     file: File,
     pub length: u64,
     /// Known if the step is complete.
     pub exit: Option<Exit>,
+    /// With `storage`.
+    pin: Option<Pin>,
+}
+
+/// The agent keeps the output until the disk has room again.
+fn unwritable() -> Outage {
+    Outage("cannot write the run's log".into())
 }
 
 impl Log {
     /// Reads the latest step, which starts at `from`. Drops a last frame that a crash left half written.
     pub fn open(path: &Path, from: u64) -> Result<Log> {
-        fs::create_dir_all(path.parent().context("the log has no folder")?)?;
-        let file = File::options().read(true).append(true).create(true).open(path)?;
+        fs::create_dir_all(path.parent().context("the log has no folder")?).with_context(unwritable)?;
+        let file = File::options().read(true).append(true).create(true).open(path).with_context(unwritable)?;
         let (size, mut reader) = (file.metadata()?.len(), BufReader::new(&file));
         ensure!(from <= size, "the end of the run's log is lost");
         reader.seek(SeekFrom::Start(from))?;
@@ -46,39 +55,63 @@ impl Log {
             reader.seek_relative(payload.into())?;
         }
         file.set_len(length)?;
-        Ok(Log { file, length, exit })
+        Ok(Log { file, length, exit, pin: None })
+    }
+
+    pub(super) fn shipped_by(self, pin: Pin) -> Log {
+        pin.log.ends_at(self.length);
+        Log { pin: Some(pin), ..self }
+    }
+
+    /// How much would outlast this server, and so may be acknowledged. Waits while too much would not.
+    pub async fn safe(&self) -> Result<u64> {
+        let Some(pin) = &self.pin else { return Ok(self.length) };
+        pin.log.keep_up().await
+    }
+
+    /// Ships what is written while it is polled. Returns only a failure.
+    pub fn shipper(&self) -> impl Future<Output = anyhow::Error> + use<> {
+        let pin = self.pin.clone();
+        async move {
+            let Some(pin) = pin else { return std::future::pending().await };
+            pin.log.ship_for_ever().await
+        }
+    }
+
+    /// Whether the storage has failed since this was last asked.
+    pub fn was_held_up(&self) -> bool {
+        self.pin.as_ref().is_some_and(|pin| pin.log.was_held_up())
     }
 
     pub fn append(&mut self, kind: Kind, payload: &[u8]) -> Result<()> {
         let frame = frame::encode(kind, payload);
         // No reader could get past half a frame.
-        self.file
-            .write_all(&frame)
-            .inspect_err(|_| _ = self.file.set_len(self.length))
-            .context("cannot write the run's log")?;
+        self.file.write_all(&frame).inspect_err(|_| _ = self.file.set_len(self.length)).with_context(unwritable)?;
         self.length += frame.len() as u64;
+        self.pin.iter().for_each(|pin| pin.log.ends_at(self.length));
         Ok(())
     }
 }
 
 impl Runs {
     /// A log's bytes from `offset`. With `follow`, it ends only when the run has its verdict.
-    pub fn read_log(
+    pub async fn read_log(
         &self,
         id: RunId,
         offset: u64,
         follow: bool,
-    ) -> impl Stream<Item = io::Result<Bytes>> + Send + use<> {
-        let (path, pool) = (self.folders.log(id), self.pool.clone());
-        let over = self.live(id).filter(|_| follow).map(|live| live.over.subscribe());
-        futures_util::stream::try_unfold((None, over), move |(mut file, mut over): (Option<tokio::fs::File>, _)| {
-            let (path, pool) = (path.clone(), pool.clone());
+    ) -> Result<impl Stream<Item = io::Result<Bytes>> + Send + use<>> {
+        let (live, pool) = (self.live(id), self.pool.clone());
+        let log = std::sync::Arc::new(self.folders.readable_log(id, live.is_some()).await?);
+        let over = live.filter(|_| follow).map(|live| live.over.subscribe());
+        Ok(futures_util::stream::try_unfold((None, over), move |(mut file, mut over): (Option<tokio::fs::File>, _)| {
+            let (log, pool) = (log.clone(), pool.clone());
             async move {
                 loop {
                     // Looked at before reading, so that no last output is missed.
                     let finished = over.as_mut().is_none_or(|over| *over.borrow_and_update());
-                    if file.is_none() && path.exists() {
-                        file.insert(tokio::fs::File::open(&path).await?).seek(SeekFrom::Start(offset)).await?;
+                    if file.is_none() && log.path.exists() {
+                        file.insert(tokio::fs::File::open(&log.path).await?).seek(SeekFrom::Start(offset)).await?;
                     }
                     let mut chunk = Vec::with_capacity(256 << 10);
                     if let Some(open) = &mut file
@@ -94,13 +127,21 @@ impl Runs {
                     }
                 }
             }
-        })
+        }))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_full_disk_is_an_outage() {
+        let file = File::options().append(true).open("/dev/full").unwrap();
+        let mut log = Log { file, length: 0, exit: None, pin: None };
+        assert!(crate::store::is_outage(&log.append(Kind::Stdout, b"one").unwrap_err()));
+        assert_eq!(log.length, 0);
+    }
 
     #[test]
     fn a_log_cut_anywhere_resumes_at_a_whole_frame() {

@@ -30,6 +30,7 @@ mod schedule;
 mod start;
 mod status;
 mod steps;
+mod stored;
 mod verdict;
 mod watch;
 
@@ -105,7 +106,7 @@ impl Runs {
     /// Takes up the runs that an earlier server left unfinished.
     pub async fn open(pool: Arc<Pool>) -> Result<Arc<Runs>> {
         let unfinished = pool.store.unfinished_runs().await?;
-        let folders = RunFolders::open(&pool.settings.data, &unfinished)?;
+        let folders = RunFolders::open(&pool.settings.data, pool.storage.clone(), &unfinished)?;
         let packages = packages::Packages::open(pool.settings.clone())?;
         let runs = Arc::new(Runs {
             pool,
@@ -165,7 +166,7 @@ impl Runs {
             }
         };
         let run = Run { lease: Some(lease), ..Run::new(slot, serde_json::to_string(&order)?) };
-        self.folders.put_spec(run.id, &spec)?;
+        self.folders.put_spec(run.id, &spec).await?;
         let opened = self.pool.store.open_run(&run, new_lease.as_ref(), &self.pool.terms()).await;
         opened.inspect_err(|_| self.folders.clear_pending(run.id))?;
         self.launch(run.clone());

@@ -28,6 +28,8 @@ impl Runs {
             let outcomes = [
                 self.measure(&mut measured_until).await,
                 self.expire().await,
+                self.tidy_storage().await,
+                self.expire_caches().await,
                 self.forget().await,
                 self.pool.expire_snapshots(&mut sizes).await,
             ];
@@ -46,13 +48,13 @@ impl Runs {
                 *until = now;
                 return Ok(());
             }
-            let runs = self.clone();
-            let measure = move || {
-                let both = finished.into_iter().flat_map(|(run, at)| [(run, at, Blob::Log), (run, at, Blob::Files)]);
-                both.map(|(run, at, blob)| Ok((run, at, blob, runs.folders.size(run, blob)?)))
-                    .collect::<Result<Vec<_>>>()
-            };
-            self.pool.store.add_blobs(&spawn_blocking(measure).await??).await?;
+            let mut sizes = Vec::new();
+            for (run, at) in finished {
+                for blob in [Blob::Log, Blob::Files] {
+                    sizes.push((run, at, blob, self.folders.size(run, blob).await?));
+                }
+            }
+            self.pool.store.add_blobs(&sizes).await?;
         }
     }
 
@@ -80,11 +82,16 @@ impl Runs {
             for run in excess {
                 debug!(%run, ?blob, "expired");
                 store.expire_blob(run, blob).await?;
-                let runs = self.clone();
-                spawn_blocking(move || runs.folders.remove(run, blob)).await??;
+                self.folders.remove(run, blob).await?;
                 store.blob_removed(run, blob).await?;
             }
         }
+        Ok(())
+    }
+
+    /// Packages and repositories.
+    async fn expire_caches(self: &Arc<Self>) -> Result<()> {
+        let (now, unfinished) = (Moment::now(), self.pool.store.unfinished_runs().await?);
         let oldest = unfinished.iter().map(|run| now.since(run.created_at)).max();
         let (runs, spared) = (self.clone(), oldest.unwrap_or_default() + SLACK);
         spawn_blocking(move || runs.packages.sweep(spared).and(runs.prune_copies(spared))).await?

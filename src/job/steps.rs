@@ -65,14 +65,16 @@ impl Attempt<'_> {
         format!("{before}--- step {} of {}{bench}: {}\n", index + 1, self.steps.len(), step.title())
     }
 
-    fn log(&self) -> Result<Log> {
+    async fn log(&self) -> Result<Log> {
         let from = self.driver.progress.lock().logged;
-        Log::open(&self.driver.runs.folders.log(self.run.id), from)
+        self.driver.runs.folders.open_log(self.run.id, from).await
     }
 
     async fn begin(&self, index: usize) -> Result<StepRecord> {
         let Driver { runs, order, progress, .. } = self.driver;
-        let (logged, heading) = (self.log()?.length, self.heading(index));
+        let (logged, heading) = (self.log().await?.length, self.heading(index));
+        // Once this step is recorded, nobody attaches to the one before it.
+        runs.folders.ship_log(self.run.id).await?;
         let mut next = progress.lock().clone();
         let record = StepRecord {
             started_at: Moment::now(),
@@ -102,7 +104,7 @@ impl Attempt<'_> {
     }
 
     async fn execute(&self, index: usize, record: StepRecord) -> Result<Exit> {
-        let (step, mut log) = (&self.steps[index], self.log()?);
+        let (step, mut log) = (&self.steps[index], self.log().await?);
         if log.length < record.output {
             self.say(&mut log, &self.heading(index))?;
         }
@@ -112,11 +114,20 @@ impl Attempt<'_> {
         }
         // Or a bench that has rebooted under the step would run it a second time.
         let started = AtomicBool::new(log.length > record.output);
-        // The agent keeps the time, but a guest's word is not enough.
-        let left = (record.started_at + record.allowed).since(Moment::now()) + PATIENCE;
-        let followed =
-            timeout(left, self.on_bench(step.bench, |guest| self.follow(guest, index, record, &started))).await;
-        followed.context("the bench did not end the command at its time-out")?
+        loop {
+            // The agent keeps the time, but a guest's word is not enough.
+            let left = (record.started_at + record.allowed).since(Moment::now()) + PATIENCE;
+            let follow = self.on_bench(step.bench, |guest| self.follow(guest, index, record, &started));
+            let followed = tokio::select! {
+                followed = timeout(left, follow) => followed,
+                failure = log.shipper() => return Err(failure),
+            };
+            if followed.is_ok() || !log.was_held_up() {
+                return followed.context("the bench did not end the command at its time-out")?;
+            }
+            // It may be we who are late.
+            self.driver.runs.folders.ship_log(self.run.id).await?;
+        }
     }
 
     /// Fails as a step if the bench comes back, but not ready.
@@ -155,7 +166,7 @@ impl Attempt<'_> {
 
     /// Starts the step's process unless it was started before, and logs it to its end.
     async fn follow(&self, guest: Guest, index: usize, record: StepRecord, started: &AtomicBool) -> Result<Exit> {
-        let (Driver { runs, live, .. }, id, mut log) = (self.driver, self.run.id, self.log()?);
+        let (Driver { runs, live, .. }, id, mut log) = (self.driver, self.run.id, self.log().await?);
         if let Some(exit) = log.exit {
             return Ok(exit);
         }
@@ -167,6 +178,8 @@ impl Attempt<'_> {
         let mut process = guest.attach(&process_id(id, index), spec, log.length - record.output).await?;
         started.store(true, Ordering::Relaxed);
         runs.folders.started(id)?;
+        // What earlier attachments had saved up would add up to a full spool.
+        process.acknowledge_now(log.safe().await?.saturating_sub(record.output)).await?;
         let limit = runs.pool.settings.runs.max_log;
         loop {
             match process.next().await? {
@@ -182,7 +195,7 @@ impl Attempt<'_> {
                 Event::Exit(exit) => return log.append(Kind::Exit, &serde_json::to_vec(&exit)?).map(|()| exit),
             }
             live.over.send_modify(|_| ());
-            process.acknowledge(log.length - record.output).await?;
+            process.acknowledge(log.safe().await?.saturating_sub(record.output)).await?;
         }
     }
 }

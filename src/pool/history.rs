@@ -123,6 +123,7 @@ impl Pool {
         if let Some(work) = latest {
             return Ok(work.progress.steps());
         }
+        self.fetch_build(snapshot).await?;
         let file = self.steps_file(snapshot);
         Ok(spawn_blocking(move || stored_steps(&file)).await??)
     }

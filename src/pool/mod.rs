@@ -3,6 +3,7 @@
 
 mod boot;
 mod broken;
+mod build_logs;
 mod demand;
 mod expiry;
 mod history;
@@ -43,6 +44,7 @@ pub use crate::progress::BuildStep;
 use crate::progress::Progress;
 use crate::provider::{Images, Provider};
 use crate::settings::Settings;
+use crate::storage::Storage;
 use crate::store::{Lease, Snapshot, Store};
 pub use broken::BrokenRole;
 pub use history::{Build, RoleVersion};
@@ -90,6 +92,7 @@ pub enum Refusal {
 pub struct Pool {
     pub store: Store,
     pub settings: Arc<Settings>,
+    pub storage: Option<Storage>,
     lab: roles::Lab,
     sites: BTreeMap<String, Site>,
     images: Arc<Images>,
@@ -141,6 +144,10 @@ impl Pool {
         images: Arc<Images>,
         providers: Vec<(String, Arc<dyn Provider>)>,
     ) -> Result<Arc<Pool>> {
+        let storage = match &settings.storage {
+            Some(storage) => Some(Storage::start(storage, &store).await?),
+            None => None,
+        };
         let owner = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let mut sites = BTreeMap::new();
         for (name, provider) in providers {
@@ -162,6 +169,7 @@ impl Pool {
         let pool = Pool {
             store,
             settings,
+            storage,
             lab,
             sites,
             images,
@@ -182,6 +190,7 @@ impl Pool {
         };
         let ((snapshots, benches), leases) = (pool.store.machines().await?, pool.store.live_leases().await?);
         pool.take_census(&snapshots, &benches, &leases, &pool.store.draining().await?);
+        pool.fetch_unfinished_builds(&snapshots).await;
         Ok(Arc::new(pool))
     }
 
@@ -193,6 +202,7 @@ impl Pool {
             self.spawn(self.clone().probe_site(name.clone()));
         }
         self.spawn(self.clone().follow_lab());
+        self.spawn(self.clone().store_builds_for_ever());
         self.spawn(self.clone().record_versions_for_ever());
         self.spawn(self.clone().reconcile_for_ever());
         // Not a task, which could be cut off while it holds the counts.

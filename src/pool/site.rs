@@ -193,10 +193,7 @@ impl Pool {
             failure = failure.or(in_time("remove a part", site.provider.remove(part)).await.err());
         }
         drop(may_remove_shared);
-        let (roles, listed) = (self.lab.roles(), self.store.last_builds().await?);
-        let listed = listed.iter().filter(|build| roles.named.contains_key(&build.role)).map(|build| build.id);
-        let logged = snapshots.iter().map(|snapshot| snapshot.id).chain(listed);
-        let logged: HashSet<_> = logged.flat_map(|id| [self.build_log(id), self.steps_file(id)]).collect();
+        let logged = self.wanted_logs(&snapshots).await?;
         logs.iter().map(|log| log.path()).filter(|log| !logged.contains(log)).try_for_each(|log| remove_file(&log))?;
         self.images.sweep().await?;
         failure.map_or(Ok(()), Err)

@@ -262,13 +262,11 @@ impl Pool {
         let latest = snapshots
             .iter()
             .rfind(|snapshot: &&Snapshot| snapshot.role == role && snapshot.state != SnapshotState::Retired);
-        Ok(self.build_log(
-            latest
-                .ok_or_else(|| {
-                    Refusal::NotFound(format!("role {role} has not been built yet; it is when it is first asked for"))
-                })?
-                .id,
-        ))
+        let latest = latest.ok_or_else(|| {
+            Refusal::NotFound(format!("role {role} has not been built yet; it is when it is first asked for"))
+        })?;
+        self.fetch_build(latest.id).await?;
+        Ok(self.build_log(latest.id))
     }
 
     pub async fn image_digest(&self, snapshot: SnapshotId) -> Result<String> {

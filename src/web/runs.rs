@@ -14,7 +14,7 @@ use utoipa_axum::routes;
 
 use super::Need::{Tester, Viewer};
 use super::leases::{self, LeaseView, LeasedBench};
-use super::{App, BYTES, Caller, Json, Noted, Reply, Routes, TEXT, download, download_file, reader, save_as};
+use super::{App, BYTES, Caller, Json, Noted, Reply, Routes, TEXT, download, reader, save_as};
 use crate::ids::{LeaseId, RunId};
 use crate::job::{Cause, Excerpt, Order, RunFile, RunRequest, StepView, Stretch, Summary, TestOutcome};
 use crate::lab::cell_label;
@@ -232,7 +232,7 @@ pub struct LogWish {
 async fn run_log(State(app): State<App>, Path(at): Path<RunPath>, Query(wish): Query<LogWish>) -> Reply<Response> {
     app.runs.still_has(at.run, Blob::Log).await?;
     let offset = wish.offset.unwrap_or(0).min(1 << 40);
-    let bytes = app.runs.read_log(app.runs.get(at.run).await?.id, offset, wish.follow == Some(true));
+    let bytes = app.runs.read_log(app.runs.get(at.run).await?.id, offset, wish.follow == Some(true)).await?;
     if wish.offset.is_some() {
         return Ok(download(BYTES, Body::from_stream(bytes)));
     }
@@ -340,7 +340,7 @@ async fn environment(State(app): State<App>, Path(at): Path<RunPath>) -> Reply<J
 async fn files(State(app): State<App>, Path(at): Path<RunPath>) -> Reply<Json<Vec<RunFile>>> {
     let id = app.runs.get(at.run).await?.id;
     app.runs.still_has(id, Blob::Files).await?;
-    Ok(Json(tokio::task::spawn_blocking(move || app.runs.folders.list(id)).await??))
+    Ok(Json(app.runs.folders.list(id).await?))
 }
 
 #[derive(Debug, Serialize, Deserialize, IntoParams)]
@@ -354,7 +354,8 @@ pub struct FileWish {
 async fn file(State(app): State<App>, Path(at): Path<RunPath>, Query(wish): Query<FileWish>) -> Reply<Response> {
     app.runs.still_has(at.run, Blob::Files).await?;
     let shown_as = shown_as(&wish.path);
-    let response = download_file(shown_as.unwrap_or(BYTES), &app.runs.folders.file(at.run, &wish.path)?).await?;
+    let pieces = app.runs.folders.file(at.run, &wish.path).await?;
+    let response = download(shown_as.unwrap_or(BYTES), Body::from_stream(pieces));
     Ok(if shown_as.is_some() { response } else { save_as(&wish.path, response) })
 }
 

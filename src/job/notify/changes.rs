@@ -53,9 +53,9 @@ impl Runs {
         for (slot, (then, now)) in before.iter().zip(&after).enumerate() {
             let Some((old, new)) = then.snapshot.zip(now.snapshot) else { continue };
             roles.extend(Difference::of(&now.role, then.version.as_deref(), now.version.as_deref()));
-            let after_steps = |run| std::fs::read_to_string(self.folders.packages(run, slot)).ok();
+            let after_steps = |run| async move { self.folders.packages(run, slot).await.ok().flatten() };
             // A run that broke off has no list; both are then compared as they began.
-            let lists = match after_steps(last_pass).zip(after_steps(run.id)) {
+            let lists = match after_steps(last_pass).await.zip(after_steps(run.id).await) {
                 None => store.packages(old).await?.zip(store.packages(new).await?),
                 both => both,
             };

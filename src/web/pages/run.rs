@@ -150,6 +150,10 @@ pub async fn run(
     let may_steer = page.is_tester() && app.runs.own(&page.caller, at.run).await.is_ok();
     let files_gone = app.runs.still_has(at.run, Blob::Files).await.err().map(|why| why.to_string());
     let run = view(&app, stored).await?.0;
-    let files = tokio::task::spawn_blocking(move || app.runs.folders.list(at.run)).await??;
+    // The rest of the page is worth showing while the storage is away.
+    let (files, files_gone) = match app.runs.folders.list(at.run).await {
+        Ok(files) => (files, files_gone),
+        Err(why) => (Vec::new(), Some(why.to_string())),
+    };
     render(Shown { page, timeline: timeline(&run), run, may_steer, ranked, files, files_gone, paging })
 }
