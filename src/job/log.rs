@@ -4,6 +4,7 @@
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use benchyard_agent::frame::{self, HEADER, Kind};
@@ -15,6 +16,7 @@ use tokio::io::{AsyncReadExt, AsyncSeekExt};
 use super::Runs;
 use super::stored::Pin;
 use crate::ids::RunId;
+use crate::storage::patiently;
 use crate::store::Outage;
 
 pub struct Log {
@@ -102,8 +104,10 @@ impl Runs {
         follow: bool,
     ) -> Result<impl Stream<Item = io::Result<Bytes>> + Send + use<>> {
         let (live, pool) = (self.live(id), self.pool.clone());
-        let log = std::sync::Arc::new(self.folders.readable_log(id, live.is_some()).await?);
-        let over = live.filter(|_| follow).map(|live| live.over.subscribe());
+        let fetch = || self.folders.readable_log(id, live.is_some());
+        let over = live.as_ref().filter(|_| follow).map(|live| live.over.subscribe());
+        // The run waits out an outage, and its client would cancel it on giving up.
+        let log = Arc::new(if over.is_some() { patiently(fetch).await? } else { fetch().await? });
         Ok(futures_util::stream::try_unfold((None, over), move |(mut file, mut over): (Option<tokio::fs::File>, _)| {
             let (log, pool) = (log.clone(), pool.clone());
             async move {

@@ -67,24 +67,22 @@ fn folder(settings: &settings::Storage, installation: InstallationId) -> std::pa
 
 /// What to mend, if the storage did answer and waiting would not help.
 fn mend(error: &anyhow::Error) -> Option<&'static str> {
-    use object_store::Error::{NotFound, PermissionDenied, Unauthenticated};
-    // The library has no types for a listing's statuses.
+    const KEYS: &str =
+        "check `storage.access_key` and `storage.secret_key`, and that they may list, read, write and delete there";
+    const PLACE: &str = "check `storage.region` and `storage.endpoint`";
+    // The library has types for only a few of these, and not when it lists.
+    let signs = [
+        ("401 Unauthorized", KEYS),
+        ("403 Forbidden", KEYS),
+        ("404 Not Found", "create the bucket, or correct `storage.url` and `storage.endpoint`"),
+        ("400 Bad Request", PLACE),
+        ("redirect without LOCATION", PLACE),
+        ("invalid peer certificate", "name its certificate's issuer in `storage.ca`"),
+        ("Permission denied", "let the server's user write there"),
+    ];
     let said = format!("{error:#}");
-    match error.downcast_ref() {
-        Some(PermissionDenied { .. } | Unauthenticated { .. }) => Some(KEYS),
-        Some(NotFound { .. }) => Some("create the bucket, or correct `storage.url` and `storage.endpoint`"),
-        _ if said.contains("403 Forbidden") => Some(KEYS),
-        _ if said.contains("400 Bad Request") || said.contains("redirect") => {
-            Some("check `storage.region` and `storage.endpoint`")
-        }
-        _ if said.contains("invalid peer certificate") => Some("name its certificate's issuer in `storage.ca`"),
-        _ if said.contains("Permission denied") => Some("let the server's user write there"),
-        _ => None,
-    }
+    signs.into_iter().find_map(|(sign, mend)| said.contains(sign).then_some(mend))
 }
-
-const KEYS: &str =
-    "check `storage.access_key` and `storage.secret_key`, and that they may list, read, write and delete there";
 
 impl Storage {
     /// Sends no request.

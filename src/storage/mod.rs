@@ -90,23 +90,31 @@ impl Storage {
         Outage(format!("the storage {} did not {what}", self.url))
     }
 
+    /// Each of the library's errors repeats its source, except for the last few.
+    fn failed(&self, what: impl std::fmt::Display, error: impl Into<anyhow::Error>) -> anyhow::Error {
+        let error = error.into();
+        let (said, cause) = (error.to_string(), error.root_cause().to_string());
+        let said = if said.contains(&cause) { said } else { format!("{said}: {cause}") };
+        anyhow::Error::msg(said).context(self.outage(what))
+    }
+
     /// The object appears whole or not at all. `size` need only be about right.
     pub async fn put(&self, key: &str, mut content: impl AsyncRead + Unpin, size: u64) -> Result<()> {
         let (path, part_size) = (key.into(), PART.max(size / MAX_PARTS));
-        let failed = || self.outage(format_args!("take {key}"));
+        let failed = |error: object_store::Error| self.failed(format_args!("take {key}"), error);
         let mut part = next_part(&mut content, part_size, size).await?;
         self.term.held().await;
         if (part.len() as u64) < part_size {
-            return self.objects.put(&path, part.into()).await.map(drop).with_context(failed);
+            return self.objects.put(&path, part.into()).await.map(drop).map_err(failed);
         }
-        let mut upload = self.objects.put_multipart(&path).await.with_context(failed)?;
+        let mut upload = self.objects.put_multipart(&path).await.map_err(failed)?;
         let sent = async {
             while !part.is_empty() {
-                upload.put_part(part.into()).await.with_context(failed)?;
+                upload.put_part(part.into()).await.map_err(failed)?;
                 part = next_part(&mut content, part_size, size).await?;
                 self.term.held().await;
             }
-            upload.complete().await.map(drop).with_context(failed)
+            upload.complete().await.map(drop).map_err(failed)
         }
         .await;
         if sent.is_err() {
@@ -126,7 +134,7 @@ impl Storage {
         match self.objects.get_opts(&key.into(), GetOptions::new().with_range(range)).await {
             Ok(found) => Ok(Some(found.into_stream().map_err(io::Error::other).boxed())),
             Err(object_store::Error::NotFound { .. }) => Ok(None),
-            Err(error) => Err(error).with_context(|| self.outage(format_args!("give {key}"))),
+            Err(error) => Err(self.failed(format_args!("give {key}"), error)),
         }
     }
 
@@ -150,14 +158,15 @@ impl Storage {
     }
 
     async fn gather(&self, key: &str, pieces: Pieces) -> Result<Vec<u8>> {
-        let pieces: Vec<_> = pieces.try_collect().await.with_context(|| self.outage(format_args!("give {key}")))?;
+        let pieces: Vec<_> =
+            pieces.try_collect().await.map_err(|error| self.failed(format_args!("give {key}"), error))?;
         Ok(pieces.concat())
     }
 
     /// The objects one level below a prefix.
     pub async fn list(&self, prefix: &str) -> Result<Vec<Object>> {
         let listed = self.objects.list_with_delimiter(Some(&prefix.into())).await;
-        let listed = listed.with_context(|| self.outage(format_args!("list {prefix}")))?.objects.into_iter();
+        let listed = listed.map_err(|error| self.failed(format_args!("list {prefix}"), error))?.objects.into_iter();
         let object = |meta: object_store::ObjectMeta| Object {
             key: meta.location.into(),
             size: meta.size,
@@ -175,7 +184,7 @@ impl Storage {
             let mut outcomes = self.objects.delete_stream(stream::iter(paths).boxed());
             while let Some(outcome) = outcomes.next().await {
                 if !matches!(outcome, Err(object_store::Error::NotFound { .. })) {
-                    outcome.with_context(|| self.outage(format_args!("remove {}", keys[0])))?;
+                    outcome.map_err(|error| self.failed(format_args!("remove {}", keys[0]), error))?;
                 }
             }
         }

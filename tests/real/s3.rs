@@ -60,7 +60,7 @@ impl S3 {
         let server = Running::start(weed.current_dir(&self.dir).stdin(Stdio::null()));
         let put = || {
             self.call(&["-X", "PUT"], "");
-            (self.call(&["-X", "PUT", "-d", "not ours"], "/foreign").status, server.said())
+            (self.put("foreign").status, server.said())
         };
         until("SeaweedFS's start", put, |(status, _)| *status == 0);
         self.server = Some(server);
@@ -79,6 +79,11 @@ impl S3 {
         ]);
         curl.args(["-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]).args(arguments);
         run(curl.arg(format!("http://127.0.0.1:{}/bench{path}", self.port)))
+    }
+
+    /// Behind the server's back.
+    pub fn put(&self, key: &str) -> Ran {
+        self.call(&["-X", "PUT", "-d", "text"], &format!("/{key}"))
     }
 
     /// The first 1,000, by the server's own account. `foreign` is there from the start.

@@ -114,7 +114,12 @@ fn a_server_with_an_empty_data_folder_loses_nothing() {
     yard.stop();
     change_settings(&yard, "retention", json!({ "logs": { "size": "1B" }, "artifacts": { "size": "1B" } }));
     yard.serve();
-    let builds = format!("yard/{}/builds/", yard.prefix.strip_prefix("benchyard-").unwrap());
+    let own = format!("yard/{}", yard.prefix.strip_prefix("benchyard-").unwrap());
+    for leftover in ["pending/r-000000000000.json", "builds/s-000000000000.log"] {
+        s3.put(&format!("{own}/{leftover}")).exits(0);
+    }
+    until("the leftovers go", || keys(&s3, "-000000000000."), Vec::is_empty);
+    let builds = format!("{own}/builds/");
     let left = || s3.keys().into_iter().filter(|key| !key.starts_with(&builds)).collect::<Vec<_>>();
     until("an empty bucket", left, |keys| keys == &["foreign"]);
     yard.by(&format!("logs {id}")).exits(1).says("expired at");
