@@ -30,6 +30,7 @@ mod schedule;
 mod start;
 mod status;
 mod steps;
+mod stored;
 mod verdict;
 mod watch;
 
@@ -106,7 +107,7 @@ impl Runs {
     /// Takes up the runs that an earlier server left unfinished.
     pub async fn open(pool: Arc<Pool>) -> Result<Arc<Runs>> {
         let unfinished = pool.store.unfinished_runs().await?;
-        let folders = RunFolders::open(&pool.settings.data, &unfinished)?;
+        let folders = RunFolders::open(&pool.settings.data, pool.storage.clone(), &unfinished)?;
         let packages = packages::Packages::open(pool.settings.clone())?;
         let runs = Arc::new(Runs {
             pool,
@@ -190,8 +191,8 @@ impl Runs {
                 (Some(new), id, last)
             }
         };
-        let run = Run { id, batch: id, lease: Some(lease), ..Run::new(slot, serde_json::to_string(&order)?) };
-        self.folders.put_spec(run.id, &spec)?;
+let run = Run { id, batch: id, lease: Some(lease), ..Run::new(slot, serde_json::to_string(&order)?) };
+self.folders.put_spec(run.id, &spec).await?;
         let opened = self.pool.store.open_run(&run, new_lease.as_ref(), &self.pool.terms()).await;
         if let Err(error) = opened {
             // The commit may have got through, or a repeat of the request may have come first.

@@ -31,7 +31,7 @@ impl Witness {
     }
 
     pub fn bench(&self, yard: &Yard) -> String {
-        self.view(yard)["bench"]["id"].as_str().unwrap().into()
+        self.view(yard)["bench"]["id"].as_str().unwrap_or_default().into()
     }
 
     /// Returns what it printed since it began to wait.

@@ -56,7 +56,7 @@ async fn join(process: &Process, database: &Postgres) -> Result<(Seat, Installat
         url: settings.server.url.clone().unwrap_or_else(|| process.url_of(own_address(process.address, database))),
         certificate: None,
         providers: Vec::new(),
-        stores: true,
+        stores: settings.storage.is_some(),
         version: env!("CARGO_PKG_VERSION").into(),
     };
     let certificate = move || Some(tls.as_ref()?.current().cert.first()?.to_vec());
