@@ -40,8 +40,8 @@ pub struct Settings {
     /// The jobs whose badges need no token; `*` for all.
     pub public_badges: Vec<String>,
     pub data: PathBuf,
-    database: Option<String>,
-    database_password: Option<Secret>,
+    pub database: Option<String>,
+    pub database_password: Option<Secret>,
     pub server: servers::Server,
     pub lab: Lab,
     pub git: git::Git,

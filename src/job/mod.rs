@@ -191,8 +191,8 @@ impl Runs {
                 (Some(new), id, last)
             }
         };
-let run = Run { id, batch: id, lease: Some(lease), ..Run::new(slot, serde_json::to_string(&order)?) };
-self.folders.put_spec(run.id, &spec).await?;
+        let run = Run { id, batch: id, lease: Some(lease), ..Run::new(slot, serde_json::to_string(&order)?) };
+        self.folders.put_spec(run.id, &spec).await?;
         let opened = self.pool.store.open_run(&run, new_lease.as_ref(), &self.pool.terms()).await;
         if let Err(error) = opened {
             // The commit may have got through, or a repeat of the request may have come first.

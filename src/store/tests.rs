@@ -242,7 +242,7 @@ async fn runs_take_turns_and_keep_their_tests() -> Result<()> {
         name: format!("test {number}\0"),
         outcome: 1,
         millis: number,
-        details: (number % 2 == 0).then(|| "{}".into()),
+        details: number.is_multiple_of(2).then(|| "{}".into()),
     };
     let (tests, mut tx) = (Vec::from_iter((0..250).map(test)), store.begin().await?);
     store.advance_run(&mut tx, first.id, (benches[1], snapshot.id), "{}").await?;

@@ -49,7 +49,8 @@ impl Load {
                         run(client.env("BENCHYARD_URL", urls.next().unwrap()).env("BENCHYARD_TOKEN", &token))
                     };
                     // As a load balancer would, it passes over a server that is not there.
-                    let ran = until("a server", ask, |ran| !ran.err.starts_with("benchyard: error: cannot reach the server"));
+                    let ran =
+                        until("a server", ask, |ran| !ran.err.starts_with("benchyard: error: cannot reach the server"));
                     match ran.status {
                         0 => *shared.outcomes.lock().hosts.entry(ran.out).or_default() += 1,
                         _ => shared.outcomes.lock().failures.push(ran.err),

@@ -50,20 +50,30 @@ fn recovers(fault: &str, all_is_well: impl FnOnce()) {
 
 impl Soak {
     fn start() -> Soak {
-        let (postgres, s3, git, far, cluster) = (Postgres::start(), S3::start(), GitHost::start(), Host::start(9), Cluster::start());
+        let (postgres, s3, git, far, cluster) =
+            (Postgres::start(), S3::start(), GitHost::start(), Host::start(9), Cluster::start());
         let mut providers = json!({
             "here": Flavour::Libvirt.settings(),
             "far": { "kind": "libvirt", "uri": far.uri(), "accelerator": "emulation" },
             "box": { "kind": "podman" },
             "pods": cluster.settings(),
         });
-        providers.as_object_mut().unwrap().values_mut().for_each(|one| one["capacity"] = json!({ "cpus": 16, "memory": "16GiB" }));
+        providers
+            .as_object_mut()
+            .unwrap()
+            .values_mut()
+            .for_each(|one| one["capacity"] = json!({ "cpus": 16, "memory": "16GiB" }));
         let lab = json!({ "url": format!("{}/lab", git.url), "poll": "2s" });
         let settings = json!({ "providers": providers, "lab": lab, "database": postgres.create("yard"), "storage": s3.settings() });
         let mut yard = Yard::stopped(Flavour::Libvirt, settings, &[]);
-        for (name, provider, warm) in [("vm", "here", 1), ("idle", "here", 1), ("box", "box", 2), ("pod", "pods", 1), ("far", "far", 0)] {
+        for (name, provider, warm) in
+            [("vm", "here", 1), ("idle", "here", 1), ("box", "box", 2), ("pod", "pods", 1), ("far", "far", 0)]
+        {
             let job = json!({ "role": name, "steps": [{ "run": format!("echo $BENCHYARD_RUN; {SCRIPT}") }], "results": ["r.tap"] });
-            yard.push(&[(&format!("roles/{name}.yaml"), &role(provider, warm, "")), (&format!("jobs/{name}.yaml"), &job.to_string())]);
+            yard.push(&[
+                (&format!("roles/{name}.yaml"), &role(provider, warm, "")),
+                (&format!("jobs/{name}.yaml"), &job.to_string()),
+            ]);
         }
         std::os::unix::fs::symlink(yard.path("lab/.git"), git.root.path().join("lab")).unwrap();
         let disks = ["data", "data-b"].map(|folder| Disk::at(&yard.path(folder), "128m"));
@@ -108,7 +118,9 @@ impl Soak {
         let witness = Witness::follow(&self.yard, &format!("start {job} --follow"));
         let bench = witness.bench(&self.yard);
         harm(&bench);
-        recovers(fault, || _ = until("a fresh bench", || witness.bench(&self.yard), |now| !now.is_empty() && *now != bench));
+        recovers(fault, || {
+            _ = until("a fresh bench", || witness.bench(&self.yard), |now| !now.is_empty() && *now != bench)
+        });
         assert!(witness.release(&self.yard).ends_with("\n40000\n"));
     }
 
@@ -175,7 +187,9 @@ impl Soak {
             until("it set aside", || soak.yard.provider("far"), |far| far["error"].is_string());
             soak.load().reach(soak.load().done() + 10);
             soak.far.cable("up");
-            recovers("A host is cut off, and back", || _ = until("it back", || soak.yard.provider("far"), |far| far["error"].is_null()));
+            recovers("A host is cut off, and back", || {
+                _ = until("it back", || soak.yard.provider("far"), |far| far["error"].is_null())
+            });
         });
     }
 
@@ -187,7 +201,9 @@ impl Soak {
         };
         self.witnessed(&["box"], |soak, _, _| {
             let port = soak.git.url.rsplit(':').next().unwrap();
-            sh(&format!("nft 'table inet cut {{ chain in {{ type filter hook input priority 0; tcp dport {port} drop; }}; }}'"));
+            sh(&format!(
+                "nft 'table inet cut {{ chain in {{ type filter hook input priority 0; tcp dport {port} drop; }}; }}'"
+            ));
             soak.yard.push(&[("roles/box.yaml", &role("box", 2, "ready: 'true'"))]);
             soak.load().reach(soak.load().done() + 10);
             sh("nft delete table inet cut");
@@ -201,11 +217,14 @@ impl Soak {
     }
 
     fn harm_benches(&self) {
-        let (yard, name) = (&self.yard, |provider: &str, bench: &str| format!("{}-{provider}-{bench}", self.yard.prefix));
+        let (yard, name) =
+            (&self.yard, |provider: &str, bench: &str| format!("{}-{provider}-{bench}", self.yard.prefix));
         self.harm_a_bench("QEMU is killed", "vm", |bench| {
             sh(&format!("kill -KILL $(cat /run/libvirt/qemu/{}.pid)", name("here", bench)));
         });
-        for (fault, job, mode) in [("A VM's agent is killed", "vm", "port"), ("A container's agent is killed", "box", "socket")] {
+        for (fault, job, mode) in
+            [("A VM's agent is killed", "vm", "port"), ("A container's agent is killed", "box", "socket")]
+        {
             let kill = format!("grep -q {mode} /proc/$PPID/cmdline; kill -KILL $PPID");
             self.harm_a_bench(fault, job, |bench| assert_eq!(yard.sh(bench, &kill).status, 125));
         }
@@ -213,7 +232,8 @@ impl Soak {
             self.cluster.sh(&format!("kubectl delete pod {} --wait=false", name("pods", bench))).exits(0);
         });
         let benches = yard.get("benches");
-        let idle = benches.as_array().unwrap().iter().find(|bench| bench["role"] == "idle").unwrap()["id"].as_str().unwrap();
+        let idle =
+            benches.as_array().unwrap().iter().find(|bench| bench["role"] == "idle").unwrap()["id"].as_str().unwrap();
         yard.kill_machine(idle);
         recovers("A warm domain is destroyed", || {
             until("it replaced", || yard.benches(), |benches| !benches.contains(idle));
@@ -244,8 +264,13 @@ impl Soak {
 
     /// By the providers' own accounts.
     fn machines(&self) -> (BTreeSet<String>, BTreeSet<String>) {
-        let bench_in = |line: &str| Some(line.rmatch_indices("b-").map(|(at, _)| &line[at..]).find(|rest| rest.len() >= 14)?[..14].to_owned());
-        let machines = format!("podman ps -a --format '{{{{.Names}}}}'; virsh -q list --all --name; virsh -qc {} list --all --name", self.far.uri());
+        let bench_in = |line: &str| {
+            Some(line.rmatch_indices("b-").map(|(at, _)| &line[at..]).find(|rest| rest.len() >= 14)?[..14].to_owned())
+        };
+        let machines = format!(
+            "podman ps -a --format '{{{{.Names}}}}'; virsh -q list --all --name; virsh -qc {} list --all --name",
+            self.far.uri()
+        );
         let machines = sh(&machines) + "\n" + &self.cluster.sh("kubectl get pods,networkpolicies --output name").text();
         let files = self.yard.parts().into_iter().filter(|part| part.starts_with("b-"));
         (machines.lines().filter_map(bench_in).collect(), files.map(|part| part[..14].into()).collect())
@@ -274,7 +299,12 @@ fn nothing_is_lost_leased_twice_or_leaked() {
 
     let count = |sql: &str| soak.postgres.sql("yard", sql).text().replace('\n', ", ");
     let by_provider = "SELECT provider, COUNT(*) FROM slots JOIN snapshots s ON s.id = snapshot GROUP BY 1 ORDER BY 1";
-    println!("{:.0?}; leases: {}; runs: {}", began.elapsed(), count(by_provider), count("SELECT state, COUNT(*) FROM runs GROUP BY 1"));
+    println!(
+        "{:.0?}; leases: {}; runs: {}",
+        began.elapsed(),
+        count(by_provider),
+        count("SELECT state, COUNT(*) FROM runs GROUP BY 1")
+    );
     assert!(outcomes.failures.is_empty(), "lost runs: {:#?}", outcomes.failures);
     assert_eq!(outcomes.hosts.values().max(), Some(&1), "a bench was leased twice");
     assert_eq!(count("SELECT COUNT(*) FROM runs WHERE state <> 'passed' AND request NOT LIKE '%/filler%'"), "0");

@@ -38,7 +38,6 @@ pub enum Line {
 }
 
 impl Call {
-    #[expect(clippy::unit_arg, reason = "each arm passes on whatever its call returns")]
     pub async fn perform(&self, on: &dyn Provider, progress: &Progress) -> Result<Value> {
         Ok(match self {
             Call::Inspect => to_value((on.inspect().await?, on.freezes())),
