@@ -36,8 +36,13 @@ impl Term {
         self.span.send_modify(|span| *span = if now < span.end { span.start } else { now }..until);
     }
 
+    /// The database has failed. The term goes on for what it has left, but not without a break.
+    pub fn note_break(&self) {
+        self.span.send_modify(|span| span.start = uptime());
+    }
+
     pub fn is_held(&self) -> bool {
-        self.has_lasted(Duration::ZERO)
+        uptime() < self.span.borrow().end
     }
 
     /// Whether it has been held all this time, so that a client's silence is the client's own.

@@ -127,7 +127,7 @@ impl Seat {
                 // Its other connections may hang for good, as after the database's own failover.
                 Ok(_) if hung => return "the database hung",
                 Ok(until) => term.last_until(until),
-                Err(error) => hung |= error.is::<Elapsed>(),
+                Err(error) => { hung |= error.is::<Elapsed>(); term.note_break(); }
             }
             sleep(BEAT).await;
         }

@@ -33,6 +33,8 @@ mod tests;
 mod tokens;
 mod usage;
 
+use std::io;
+
 use anyhow::{Result, bail};
 use sqlx::migrate::{MigrateError, Migrator};
 use sqlx::{Any, AnyConnection, AnyPool};
@@ -60,7 +62,7 @@ pub use usage::Counts;
 
 pub type Transaction = sqlx::Transaction<'static, Any>;
 
-/// Whether the database or the blob store failed, and not the work itself, which is then worth taking up again.
+/// Whether the database, the storage or the disk failed, and not the work itself, which is then worth taking up again.
 pub fn is_outage(error: &anyhow::Error) -> bool {
     error.chain().filter_map(|cause| cause.downcast_ref()).any(|error| match error {
         sqlx::Error::Io(_) | sqlx::Error::Tls(_) | sqlx::Error::PoolTimedOut | sqlx::Error::PoolClosed => true,
@@ -71,6 +73,7 @@ pub fn is_outage(error: &anyhow::Error) -> bool {
         }),
         _ => false,
     }) || error.is::<Outage>()
+|| error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>()).any(|error| matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
 }
 
 /// As an error's context, makes it count for [`is_outage`].
