@@ -1,3 +1,4 @@
+ALTER TABLE installation ADD COLUMN restored BIGINT NOT NULL DEFAULT 0;
 -- The database was restored, and the provider's machines have not been listed since.
 ALTER TABLE providers ADD COLUMN restored BIGINT NOT NULL DEFAULT 0;
 

@@ -4,7 +4,7 @@ use std::io::{IsTerminal, Write};
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -14,20 +14,25 @@ use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncBufReadExt;
+use tokio::time::timeout;
 
 use super::screen::say;
 use crate::web::{API, Failure, IDEMPOTENCY_KEY, LOCAL_HOST};
 
 const DEFAULT_URL: &str = "http://127.0.0.1:7070";
-/// How long a server that has answered before may be away.
-const PATIENCE: Duration = Duration::from_secs(300);
+/// For how many seconds a server that has answered before may be away.
+const PATIENCE: u64 = 300;
+/// The same for one that has only hung up on us, in seconds too.
+const FIRST_PATIENCE: u64 = 15;
+/// A frozen server says nothing, so a load balancer is given the chance to pick another.
+const QUIET: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Client {
     http: reqwest::Client,
     base: Url,
     token: String,
-    answered: Arc<AtomicBool>,
+    patience: Arc<AtomicU64>,
     away: Arc<AtomicBool>,
 }
 
@@ -84,7 +89,7 @@ impl Client {
             http: http.build()?,
             base,
             token: token.trim().into(),
-            answered: Arc::default(),
+            patience: Arc::default(),
             away: Arc::default(),
         })
     }
@@ -103,10 +108,10 @@ impl Client {
         let response = match request.send().await {
             Ok(response) => response,
             Err(error) => {
-                // It was there, and died over this request.
-                self.answered
-                    .fetch_or(error.is_request() && !error.is_connect() && broke_off(&error), Ordering::Relaxed);
-                let cause = anyhow::Error::new(error).root_cause().to_string();
+                if !error.is_connect() && broke_off(&error) {
+    self.patience.fetch_max(FIRST_PATIENCE, Ordering::Relaxed);
+}
+let cause = anyhow::Error::new(error).root_cause().to_string();
                 return Ok(Err(anyhow!(
                     "cannot reach the server at {}: {cause}; check that it runs, and BENCHYARD_URL",
                     self.base
@@ -115,13 +120,13 @@ impl Client {
         };
         let status = response.status();
         if status.is_success() || status.is_informational() {
-            self.answered.store(true, Ordering::Relaxed);
+            self.patience.store(PATIENCE, Ordering::Relaxed);
             self.away.store(false, Ordering::Relaxed);
             return Ok(Ok(response));
         }
         let failure = response.json::<Failure>().await;
         // Only our server answers in this shape, and its 503 asks for another try.
-        self.answered.fetch_or(failure.is_ok(), Ordering::Relaxed);
+        if failure.is_ok() { self.patience.store(PATIENCE, Ordering::Relaxed); }
         let failure = failure.map_or_else(
             |_| format!("{} answered {status}; is that a Benchyard server?", self.base),
             |failure| failure.error,
@@ -141,10 +146,16 @@ impl Client {
 
     /// For a request that may be repeated: once the server has answered, it waits out a restart.
     pub async fn insist(&self, request: impl Fn() -> Result<RequestBuilder>) -> Result<Response> {
+        self.insist_within(Duration::MAX, request).await
+    }
+
+    /// Also repeats a request whose answer has not begun in this time.
+    pub async fn insist_within(&self, limit: Duration, request: impl Fn() -> Result<RequestBuilder>) -> Result<Response> {
         let started = Instant::now();
         loop {
-            match self.attempt(request()?).await? {
-                Err(error) if self.answered.load(Ordering::Relaxed) && started.elapsed() < PATIENCE => {
+            let silent = |_| Ok(Err(anyhow!("the server at {} does not answer", self.base)));
+            match timeout(limit, self.attempt(request()?)).await.unwrap_or_else(silent)? {
+                Err(error) if started.elapsed().as_secs() < self.patience.load(Ordering::Relaxed) => {
                     if started.elapsed() > Duration::from_secs(1) && !self.away.swap(true, Ordering::Relaxed) {
                         say(format_args!("{error:#}; trying again"));
                     }
@@ -201,13 +212,11 @@ impl Client {
         let (mut offset, mut fruitless) = (0, 0);
         loop {
             let attached = Instant::now();
-            let response = self
-                .insist(|| {
-                    Ok(self.request(Method::GET, path).query(&[("offset", offset)]).query(&[("follow", follow)]))
+            let response = self .insist_within(if follow { QUIET } else { Duration::MAX }, || { Ok(self.request(Method::GET, path).query(&[("offset", offset)]).query(&[("follow", follow)]))
                 })
                 .await?;
             let mut stream = body_reader(response);
-            while let Ok(buffered) = stream.fill_buf().await {
+            while let Ok(Ok(buffered)) = timeout(QUIET, stream.fill_buf()).await {
                 if buffered.is_empty() {
                     return Ok(());
                 }

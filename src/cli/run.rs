@@ -168,13 +168,19 @@ async fn beat(client: &Client, run: &RunView, wait: &Mutex<Wait>) -> anyhow::Err
     loop {
         let quick = (started.elapsed() / 10).clamp(Duration::from_millis(300), Duration::from_secs(2));
         tokio::time::sleep(if queued { slow.min(quick) } else { slow }).await;
-        match client.call::<RunView>(Method::POST, &["runs", &run.id.to_string(), "heartbeat"], &()).await {
+        // One that a frozen server has swallowed must not be the last.
+let request = || Ok(client.request(Method::POST, &["runs", &run.id.to_string(), "heartbeat"]));
+let answer = match client.insist_within(Duration::from_secs(5), request).await {
+    Ok(answer) => answer,
+    Err(error) => return error,
+};
+match answer.json().await {
             Ok(RunView { waiting: Some(waiting), .. }) => wait.lock().show(&waiting),
             Ok(run) => {
                 queued = run.state == RunState::Queued;
-                wait.lock().end();
-            }
-            Err(error) => return error,
+                wait.lock().end(); }
+// It broke off, and only the asking matters.
+Err(_) => {}
         }
     }
 }

@@ -110,7 +110,8 @@ pub async fn restore(settings: &Settings, from: &Path, replace: bool) -> Result<
         for file in files_below(&scratch.path().join(kept))? {
             let place = folder.path.join(file.strip_prefix(&scratch)?);
             fs::create_dir_all(place.parent().unwrap_or(&folder.path))?;
-            fs::rename(file, place)?;
+            // A log that was live at the backup is whole here.
+if kept == ADMIN_TOKEN || !place.exists() { fs::rename(file, place)?; }
         }
     }
     let aside =

@@ -6,6 +6,7 @@ mod folder;
 mod seat;
 
 use anyhow::{Result, ensure};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::settings::Settings;
 use crate::store::{Postgres, Roster, Store};
@@ -18,6 +19,8 @@ pub struct Alone {
     pub store: Store,
     folder: Folder,
     roster: Option<Roster>,
+    /// Keeps a server that starts meanwhile from taking over.
+    _beats: Option<AbortOnDropHandle<()>>,
 }
 
 impl Alone {
@@ -25,12 +28,12 @@ impl Alone {
         let folder = Folder::lock(&settings.data)?;
         match folder.database(settings)? {
             Some(database) => Alone::on(database, folder).await,
-            None => Ok(Alone { store: Store::open(&folder.sqlite()).await?, folder, roster: None }),
+            None => Ok(Alone { store: Store::open(&folder.sqlite()).await?, folder, roster: None, _beats: None }),
         }
     }
 
     async fn on(database: Postgres, folder: Folder) -> Result<Alone> {
-        let (mut roster, _) = Roster::open(database).await?;
+        let mut roster = Roster::open(database).await?;
         let roll = roster.look().await?;
         let others: Vec<_> =
             roll.servers.iter().filter(|server| server.id != folder.server).map(|server| &*server.url).collect();
@@ -39,7 +42,15 @@ impl Alone {
             anyhow::bail!("a server has just started on the database; stop it first")
         };
         let store = Store::lead(&roster.database, Term::new(epoch, std::time::Duration::MAX)).await?;
-        Ok(Alone { store, folder, roster: Some(roster) })
+        let mut beating = Roster::open(roster.database.clone()).await?;
+let beats = tokio::spawn(async move {
+    loop {
+        // If the database is away, the work fails too.
+        _ = beating.beat(epoch).await;
+        tokio::time::sleep(seat::BEAT).await;
+    }
+});
+Ok(Alone { store, folder, roster: Some(roster), _beats: Some(AbortOnDropHandle::new(beats)) })
     }
 
     /// Lets any server make a local provider its own. Returns where it was, unless this server reaches it.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tokio::sync::watch;
 use tokio::time::{error::Elapsed, sleep, timeout};
 use tracing::{info, warn};
@@ -13,11 +13,15 @@ use crate::settings::Settings;
 use crate::store::{Roll, Roster, Server, TooNew};
 use crate::term::{Term, uptime};
 
-const BEAT: Duration = Duration::from_millis(500);
+pub(super) const BEAT: Duration = Duration::from_millis(500);
 /// How long a beat lets the leader act.
 const TERM: Duration = Duration::from_secs(5);
 /// How long the others wait for the next one. Longer, so the two never overlap.
 const PATIENCE: Duration = Duration::from_secs(7);
+
+#[derive(Debug, thiserror::Error)]
+#[error("it now holds another installation; start this server again once that is the right one")]
+struct Replaced;
 
 type Certificate = Box<dyn Fn() -> Option<Vec<u8>> + Send + Sync>;
 
@@ -53,8 +57,7 @@ impl Seat {
     pub async fn take(mut roster: Roster, settings: &Settings, me: Server, certificate: Certificate) -> Result<Seat> {
         let roll = roster.look().await?;
         if let Some(other) = roll.servers.iter().find(|other| other.id != me.id) {
-            anyhow::ensure!(
-                me.stores && other.stores,
+            ensure!(me.stores && other.stores,
                 "the server at {} is using this database. Several servers need `storage` in their settings, or a takeover would lose runs' logs",
                 other.url
             );
@@ -77,8 +80,12 @@ impl Seat {
         let until = uptime() + TERM;
         self.me.certificate = (self.certificate)();
         let look = async {
-            self.roster.beat(&self.me, epoch).await?;
-            self.roster.look().await
+            if let Some(epoch) = epoch { self.roster.beat(epoch).await?; }
+self.roster.announce(&self.me).await?;
+let roll = self.roster.look().await?;
+// Its providers carry the former id, and a sweep by other records would destroy all their machines.
+ensure!(roll.lead.installation == self.roll.borrow().lead.installation, Replaced);
+Ok(roll)
         };
         let roll = timeout(TERM, look).await.unwrap_or_else(|late| Err(late.into()));
         match (&roll, std::mem::replace(&mut self.failing, roll.is_err())) {
@@ -112,20 +119,21 @@ impl Seat {
             sleep(BEAT).await;
             match self.try_lead().await {
                 Ok(Some(term)) => return Ok(term),
-                Err(error) if error.is::<TooNew>() => return Err(error.context(self.roster.database.cannot_open())),
+                Err(error) if error.is::<TooNew>() || error.is::<Replaced>() => return Err(error.context(self.roster.database.cannot_open())),
                 Ok(None) | Err(_) => {}
             }
         }
     }
 
     /// Renews the term until this server must give up the lead, and says why.
-    pub async fn keep(&mut self, term: &Term) -> &'static str {
+    pub async fn keep(&mut self, term: &Term) -> Result<&'static str> {
         let mut hung = false;
         loop {
             match self.beat(Some(term.epoch)).await {
-                Ok(_) if self.roll.borrow().lead.epoch != term.epoch => return "another server has taken over",
+                Ok(_) if self.roll.borrow().lead.epoch != term.epoch => return Ok("another server has taken over"),
                 // Its other connections may hang for good, as after the database's own failover.
-                Ok(_) if hung => return "the database hung",
+                Ok(_) if hung => return Ok("the database hung"),
+Err(error) if error.is::<Replaced>() => return Err(error.context(self.roster.database.cannot_open())),
                 Ok(until) => term.last_until(until),
                 Err(error) => { hung |= error.is::<Elapsed>(); term.note_break(); }
             }
@@ -133,7 +141,7 @@ impl Seat {
         }
     }
 
-    pub async fn leave(mut self) {
+    pub async fn leave(&mut self) {
         // Otherwise the others notice by themselves.
         _ = timeout(Duration::from_secs(2), self.roster.leave(self.me.id)).await;
     }

@@ -20,6 +20,8 @@ use crate::store::{Lease, LeaseState, Run};
 
 const TRANSFER: Duration = Duration::from_secs(1800);
 const MAX_LOSSES: u32 = 100;
+/// Nothing announces a change whose commit got through although the database's answer didn't.
+const RECHECK: Duration = Duration::from_secs(10);
 const HEAD_START: Duration = Duration::from_millis(500);
 
 pub(super) type Secrets = BTreeMap<String, String>;
@@ -49,7 +51,7 @@ impl Attempt<'_> {
                 break lease;
             }
             pool.wake();
-            changes.fired().await;
+            _ = timeout(RECHECK, changes.fired()).await;
         };
         let steps = driver.order.steps(run.slot);
         let slots = steps.iter().map(|step| step.bench).chain([run.slot]);
@@ -58,7 +60,7 @@ impl Attempt<'_> {
         attempt.check(&lease)?;
         let lease_ends = async {
             loop {
-                changes.fired().await;
+                _ = timeout(RECHECK, changes.fired()).await;
                 attempt.check(&pool.lease_by_id(id).await?).context("the run lost its bench")?;
             }
         };

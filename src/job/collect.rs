@@ -17,6 +17,7 @@ use super::{Order, WORK, inside};
 use crate::guest::{self, Guest};
 use crate::progress::plain;
 use crate::results::{self, Test};
+use crate::store::is_full_disk;
 use crate::units::ByteSize;
 
 const AT_ONCE: usize = 16;
@@ -255,14 +256,6 @@ async fn list(guest: &Guest, globs: &[String]) -> Result<Result<Vec<Entry>, Stri
                 .ok_or("the bench listed files that were not asked for".into()))
         }
     }
-}
-
-/// Our own fault, so never a mere note.
-fn is_full_disk(error: &anyhow::Error) -> bool {
-    use std::io::ErrorKind::{QuotaExceeded, ReadOnlyFilesystem, StorageFull};
-    error
-        .downcast_ref::<std::io::Error>()
-        .is_some_and(|error| matches!(error.kind(), StorageFull | QuotaExceeded | ReadOnlyFilesystem))
 }
 
 fn text_bytes(test: &Test) -> usize {

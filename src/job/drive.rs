@@ -35,8 +35,8 @@ pub(super) fn without_results(ending: Ending) -> Outcome {
 }
 
 /// Marks what another try would not mend, such as a mistake in the server's settings.
-pub(super) fn for_good(error: anyhow::Error) -> Refusal {
-    Refusal::Invalid(format!("{error:#}"))
+pub(super) fn for_good(error: anyhow::Error) -> anyhow::Error {
+    if is_outage(&error) { error } else { Refusal::Invalid(format!("{error:#}")).into() }
 }
 
 pub(super) fn is_for_good(error: &anyhow::Error) -> bool {
@@ -49,7 +49,8 @@ pub(super) fn is_for_good(error: &anyhow::Error) -> bool {
 impl Runs {
     /// Without `known`, the run is read first.
     pub(super) async fn drive(self: Arc<Self>, id: RunId, mut known: Option<Run>, live: Arc<Live>) {
-        while let Err(error) = self.take_up(id, known.take(), &live).await {
+        let mut pause = Duration::from_secs(1);
+while let Err(error) = self.take_up(id, known.take(), &live).await {
             if !is_outage(&error) {
                 error!(run = %id, "cannot read a run: {error:#}");
                 // It stays claimed, or it would be taken up again and again.
@@ -57,7 +58,10 @@ impl Runs {
                 return;
             }
             warn!(run = %id, "going on once this is over: {error:#}");
-            tokio::time::sleep(Duration::from_secs(1)).await;
+// What it has half collected may be what fills the disk.
+_ = self.folders.begin_files(id);
+tokio::time::sleep(pause).await;
+pause = (pause + Duration::from_millis(500)).min(Duration::from_secs(10));
         }
         self.folders.clear_pending(id);
         self.live.lock().remove(&id);

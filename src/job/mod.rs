@@ -142,15 +142,17 @@ impl Runs {
         }
     }
 
-    /// Takes up the runs whose commit got through although the database's answer didn't.
+    /// Takes up a run whose commit got through although the database's answer didn't.
+    fn adopt(self: &Arc<Self>, id: RunId) {
+        if let Some(live) = self.claim(id) {
+            self.pool.spawn(self.clone().drive(id, None, live));
+        }
+    }
+
     async fn adopt_for_ever(self: Arc<Self>) {
         loop {
             tokio::time::sleep(Duration::from_secs(5)).await;
-            for id in self.pool.store.unfinished_run_ids().await.unwrap_or_default() {
-                if let Some(live) = self.claim(id) {
-                    self.pool.spawn(self.clone().drive(id, None, live));
-                }
-            }
+            self.pool.store.unfinished_run_ids().await.into_iter().flatten().for_each(|id| self.adopt(id));
         }
     }
 
@@ -161,9 +163,7 @@ impl Runs {
     /// Returns the same run whenever the caller gives the same key.
     pub async fn submit(self: &Arc<Self>, caller: &Token, key: Option<&str>, request: RunRequest) -> Result<Run> {
         let id = key.map_or_else(RunId::random, |key| RunId::derived(&[&caller.user, &caller.name, key]));
-        if let Some(run) = self.pool.store.run(id).await? {
-            return Ok(run);
-        }
+        if let Some(run) = self.pool.store.run(id).await? { self.adopt(id); return Ok(run); }
         let (order, spec) = request.check(&self.pool)?;
         let (new_lease, lease, slot) = match &request.lease {
             Some(reference) => {
@@ -197,7 +197,7 @@ impl Runs {
         if let Err(error) = opened {
             // The commit may have got through, or a repeat of the request may have come first.
             let stored = self.pool.store.run(id).await?;
-            return stored.ok_or(error).inspect_err(|_| self.folders.clear_pending(id));
+            return stored.ok_or(error).inspect(|_| self.adopt(id)).inspect_err(|_| self.folders.clear_pending(id));
         }
         self.launch(run.clone());
         self.pool.wake();

@@ -123,6 +123,11 @@ impl Mirror {
         Some(id.to_string())
     }
 
+    pub fn has(&self, commit: &str) -> bool {
+        let _git = libgit::enter();
+        self.bare.repository().is_ok_and(|repository| repository.find_commit_by_prefix(commit).is_ok())
+    }
+
     /// Reads a commit of the lab's own branch, once the repositories of its recipes have answered.
     pub fn catalog(&self, commit: &str) -> Result<Catalog> {
         self.load(commit, Fetching::default())

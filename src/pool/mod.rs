@@ -190,7 +190,9 @@ impl Pool {
             tasks: TaskTracker::new(),
         };
         let ((snapshots, benches), leases) = (pool.store.machines().await?, pool.store.live_leases().await?);
-        pool.take_census(&snapshots, &benches, &leases, &pool.store.draining().await?);
+        let asked_for = leases.iter().flat_map(|lease| &lease.slots).map(|slot| slot.role.as_str());
+pool.catch_up(asked_for.chain(snapshots.iter().map(|snapshot| snapshot.role.as_str()))).await;
+pool.take_census(&snapshots, &benches, &leases, &pool.store.draining().await?);
         pool.fetch_unfinished_builds(&snapshots).await;
         Ok(Arc::new(pool))
     }

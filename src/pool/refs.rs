@@ -1,6 +1,8 @@
 //! Roles from other commits of the lab than its head.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use tokio::task::spawn_blocking;
@@ -23,6 +25,18 @@ impl Pool {
         // Its images are the head's, which may have been pushed together with it.
         self.fetch_lab().await?;
         Ok((resolved.commit, !resolved.merged && !with_secrets))
+    }
+
+    /// Fetches the commits that only the former leader's copy of the lab has.
+    pub(super) async fn catch_up(&self, roles: impl Iterator<Item = &str>) {
+        let commits: BTreeSet<_> = roles.filter_map(|role| Some(Variant::of(role).commit?.to_owned())).collect();
+        if commits.is_empty() {
+            return;
+        }
+        let mirror = self.lab.mirror.clone();
+        // A commit that stays missing is reported by whatever needs it.
+        let fetch = move || commits.iter().filter(|commit| !mirror.has(commit)).for_each(|commit| _ = mirror.resolve(commit));
+        _ = tokio::time::timeout(Duration::from_secs(3), spawn_blocking(fetch)).await;
     }
 
     /// Reads the commit that a role's name holds, unless that has been done.

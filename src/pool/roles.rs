@@ -141,9 +141,14 @@ pub fn open_mirror(settings: &Settings) -> Result<Mirror> {
 impl Lab {
     pub async fn open(settings: &Settings, store: &Store) -> Result<Lab> {
         let mirror = Arc::new(open_mirror(settings)?);
-        // With a copy at hand, a git server that is down doesn't hold up the start.
-        let first = mirror.clone();
-        let commit = spawn_blocking(move || first.last_fetched().map_or_else(|| first.fetch(), Ok)).await??;
+        // With a copy at hand, a git server that is down doesn't hold up the start. But a copy that is
+        // behind another server's would roll the pools back.
+        let (first, reached) = (mirror.clone(), store.followed_commit().await?);
+        let commit = spawn_blocking(move || {
+            let copy = first.last_fetched().filter(|_| reached.is_none_or(|commit| first.has(&commit)));
+            copy.map_or_else(|| first.fetch(), Ok)
+        })
+        .await??;
         let roles = load(&mirror, store, &commit, None).await?.into();
         Ok(Lab {
             mirror,

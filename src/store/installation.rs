@@ -24,7 +24,8 @@ impl Store {
 
     /// Returns the new epoch. It follows the clock where it can, to stay ahead after a restore.
     pub async fn claim_provider(&self, name: &str, owner: &str) -> Result<u64> {
-        let claim = "INSERT INTO providers (name, owner, epoch) VALUES ($1, $2, $3)
+        let claim = "INSERT INTO providers (name, owner, epoch, restored)
+            VALUES ($1, $2, $3, (SELECT COUNT(*) FROM installation WHERE restored = 1))
             ON CONFLICT (name) DO UPDATE SET owner = $2, epoch = CASE WHEN providers.epoch < $3 THEN $3 ELSE providers.epoch + 1 END
             RETURNING epoch";
         let mut tx = self.begin().await?;

@@ -34,6 +34,7 @@ mod tokens;
 mod usage;
 
 use std::io;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use sqlx::migrate::{MigrateError, Migrator};
@@ -66,14 +67,20 @@ pub type Transaction = sqlx::Transaction<'static, Any>;
 pub fn is_outage(error: &anyhow::Error) -> bool {
     error.chain().filter_map(|cause| cause.downcast_ref()).any(|error| match error {
         sqlx::Error::Io(_) | sqlx::Error::Tls(_) | sqlx::Error::PoolTimedOut | sqlx::Error::PoolClosed => true,
-        // PostgreSQL's classes for connections, resources and shutdowns; SQLite's codes for a full or failing disk.
+        // PostgreSQL's classes for connections, logins, resources and shutdowns; SQLite's codes for a full or failing disk.
         sqlx::Error::Database(error) => error.code().is_some_and(|code| match code.len() {
-            5 => ["08", "53", "57", "58", "25"].contains(&&code[..2]),
+            5 => ["08", "25", "28", "3D", "40", "53", "55", "57", "58"].contains(&&code[..2]),
             _ => code.parse::<u32>().is_ok_and(|code| matches!(code & 0xff, 10 | 13)),
         }),
         _ => false,
     }) || error.is::<Outage>()
-|| error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>()).any(|error| matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
+|| is_full_disk(error)
+}
+
+pub fn is_full_disk(error: &anyhow::Error) -> bool {
+    use io::ErrorKind::{QuotaExceeded, ReadOnlyFilesystem, StorageFull};
+    let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
+    causes.any(|error| matches!(error.kind(), StorageFull | QuotaExceeded | ReadOnlyFilesystem))
 }
 
 /// As an error's context, makes it count for [`is_outage`].
@@ -118,6 +125,16 @@ impl Store {
     pub async fn close(&self) {
         self.readers.close().await;
         self.writer.close().await;
+    }
+
+    /// Returns once the writer has been out of reach for 45 seconds in which the database answered.
+    pub async fn writer_hangs(&self) {
+        let mut misses = 0;
+        while misses < 3 {
+            tokio::time::sleep(Duration::from_secs(5)).await;
+            let missed = matches!(self.writer.acquire().await, Err(sqlx::Error::PoolTimedOut));
+            misses = if missed && self.term.has_lasted(Duration::from_secs(15)) { misses + 1 } else { 0 };
+        }
     }
 
     /// Holds the one writer until it ends.

@@ -28,19 +28,20 @@ pub struct Server {
     pub version: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, sqlx::FromRow)]
+#[derive(Clone, Debug, PartialEq, sqlx::FromRow)]
 pub struct Lead {
     pub server: Option<ServerId>,
     #[sqlx(try_from = "i64")]
     pub epoch: u64,
     pub beat: i64,
     pub key: String,
+    pub installation: InstallationId,
     /// The lab's head as the leader last recorded it.
     pub lab_commit: Option<String>,
 }
 
 /// What one look has found.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Roll {
     pub lead: Lead,
     /// Those that have been heard from lately.
@@ -62,7 +63,7 @@ pub struct Roster {
 
 impl Roster {
     /// Sets up an empty database. Any other is migrated by whoever leads next, never under a leader.
-    pub async fn open(database: Postgres) -> Result<(Roster, InstallationId)> {
+    pub async fn open(database: Postgres) -> Result<Roster> {
         let open = async {
             let mut connection = database.connect().await?;
             let encoding: String =
@@ -81,8 +82,8 @@ impl Roster {
             refuse_newer(&mut connection).await?;
             installation::id(&mut connection).await
         };
-        let installation = open.await.with_context(|| database.cannot_open())?;
-        Ok((Roster { database, connection: None }, installation))
+        open.await.with_context(|| database.cannot_open())?;
+Ok(Roster { database, connection: None })
     }
 
     /// A connection whose work failed or was given up is not used again.
@@ -101,20 +102,23 @@ impl Roster {
         Ok(done)
     }
 
-    /// Says that `me` is here, and renews its term if it has one.
-    pub async fn beat(&mut self, me: &Server, epoch: Option<u64>) -> Result<()> {
-        let beat = query(
-            "WITH renewed AS (UPDATE leader SET beat = beat + 1 WHERE server = $1 AND epoch = $3)
-             INSERT INTO servers (id, about, seen_at) VALUES ($1, $2, now())
-             ON CONFLICT (id) DO UPDATE SET about = $2, seen_at = now()",
+    pub async fn announce(&mut self, me: &Server) -> Result<()> {
+        let announce = query(
+            "INSERT INTO servers (id, about, seen_at) VALUES ($1, $2, now()) ON CONFLICT (id) DO UPDATE SET about = $2, seen_at = now()",
         );
-        let beat = beat.bind(me.id).bind(serde_json::to_string(me)?).bind(epoch.map(i64::try_from).transpose()?);
+        let announce = announce.bind(me.id).bind(serde_json::to_string(me)?);
+        self.with(async move |connection| Ok(announce.execute(connection).await.map(drop)?)).await
+    }
+
+    /// Shows that the leader of this epoch is well.
+    pub async fn beat(&mut self, epoch: u64) -> Result<()> {
+        let beat = query("UPDATE leader SET beat = beat + 1 WHERE epoch = $1").bind(i64::try_from(epoch)?);
         self.with(async move |connection| Ok(beat.execute(connection).await.map(drop)?)).await
     }
 
     pub async fn look(&mut self) -> Result<Roll> {
         self.with(async |connection| {
-            let lead = "SELECT leader.*, (SELECT lab_commit FROM followed_lab) FROM leader";
+            let lead = "SELECT leader.*, id AS installation, (SELECT lab_commit FROM followed_lab) FROM leader, installation";
             let lead = query_as(lead).fetch_one(&mut *connection).await?;
             let servers = "SELECT about FROM servers WHERE seen_at > now() - interval '7s' ORDER BY id";
             let servers: Vec<String> = query_scalar(servers).fetch_all(&mut *connection).await?;

@@ -7,6 +7,7 @@ use sqlx::{query, query_scalar};
 
 use super::Store;
 use crate::ids::BenchId;
+use crate::moment::Moment;
 
 impl Store {
     pub async fn mark_restored(&self) -> Result<()> {
@@ -17,8 +18,16 @@ impl Store {
             // Their files may be gone.
             "UPDATE snapshots SET stale = 1 WHERE state = 'serving'",
             "UPDATE providers SET restored = 1",
+            // For the providers that were added since.
+            "UPDATE installation SET restored = 1",
         ] {
             query(step).execute(&mut *tx).await?;
+        }
+        // They may have been extended since.
+        let renew = "UPDATE leases SET deadline = $1 + ttl WHERE state = 'active' AND grace_until IS NULL AND deadline < $1 + ttl";
+        let spare = "UPDATE leases SET grace_until = $1 + (grace_until - deadline) WHERE state = 'active' AND grace_until IS NOT NULL";
+        for step in [renew, spare] {
+            query(step).bind(Moment::now()).execute(&mut *tx).await?;
         }
         Ok(tx.commit().await?)
     }

@@ -23,7 +23,7 @@ impl Store {
         let (mut database, me) = (Postgres(url.parse().unwrap()), ServerId::random());
         database.connect().await.unwrap().execute(AssertSqlSafe(format!("CREATE DATABASE test_{me}"))).await.unwrap();
         database.0.set_path(&format!("test_{me}"));
-        let (mut roster, _) = Roster::open(database.clone()).await.unwrap();
+        let mut roster = Roster::open(database.clone()).await.unwrap();
         let lead = roster.look().await.unwrap().lead;
         let epoch = roster.seize(me, &lead).await.unwrap().unwrap();
         (dir, Store::lead(&database, Term::new(epoch, Duration::MAX)).await.unwrap())
@@ -369,8 +369,12 @@ async fn people_have_passes_tokens_and_a_record() -> Result<()> {
 async fn after_a_restore_only_what_was_there_then_is_a_stray() -> Result<()> {
     let (_dir, store) = Store::for_test().await;
     let (_, benches) = warm(&store, 2).await?;
-    open(&store, wish("kept", 1)).await?;
-    store.mark_restored().await?;
+    let kept = open(&store, wish("kept", 1)).await?;
+store.installation().await?;
+store.mark_restored().await?;
+assert!(store.lease(kept.id).await?.unwrap().deadline > kept.deadline);
+store.claim_provider("added", "host").await?;
+assert_eq!(store.strays("added", &[benches[1]].into()).await?.len(), 1);
     assert_eq!(Vec::from_iter(store.machines().await?.1.iter().map(|bench| bench.id)), benches[..1]);
     let (then, later) = (BTreeSet::from([benches[1]]), BTreeSet::from([benches[1], BenchId::random()]));
     assert_eq!([store.strays("here", &then).await?, store.strays("here", &later).await?], [then.clone(), then]);

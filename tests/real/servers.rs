@@ -42,20 +42,26 @@ fn a_server_takes_over_from_one_that_is_frozen_or_killed(flavour: Flavour) {
     let copy = "head -c 3000000 /dev/urandom > a; $0 cp a mine:/a; ssh -F config mine cat /a | cmp - a";
     run(Command::new("sh").args(["-ec", copy]).arg(benchyard()).envs(login).current_dir(yard.path(""))).exits(0);
     let witness = Witness::start(&yard, "r");
+yard.git("checkout -q -b draft");
+yard.push(&[("roles/draft.yaml", &tiny(""))]);
+yard.git("checkout -q main");
+yard.by("lease draft --ref draft --name unmerged").exits(0);
 
-    // When it wakes, the witness's heartbeats are overdue by its clock.
+// When it wakes, the witness's heartbeats are overdue by its clock.
     a.process().signal(Signal::STOP);
     let meanwhile = yard.background("run r -- mkdir /used");
     b.await_lead();
     meanwhile.finish().exits(0);
-    yard.push(&[("roles/new.yaml", &tiny(""))]);
+yard.by("reset unmerged").exits(0);
+yard.by("release unmerged").exits(0);
+yard.push(&[("roles/new.yaml", &tiny(""))]);
     yard.by("run new -- true").exits(0);
     a.process().signal(Signal::CONT);
     until("it stand by", || a.process().said(), |said| said.contains("stands by"));
     witness.finish(&yard);
 
     yard.url = a.url.clone();
-    let witness = Witness::start(&yard, "r");
+let witness = Witness::start(&yard, "r");
     // A takeover needs no git host.
     std::fs::rename(yard.path("lab"), yard.path("away")).unwrap();
     b.kill();
@@ -158,7 +164,13 @@ fn servers_trust_each_other_alone_and_refuse_what_would_lose_data() {
     };
     assert_eq!([list(&admin), list(&admin.with("Benchyard-Server: guess"))], [404, 503]);
 
-    drop((b, a));
+    drop(a);
+    b.await_lead();
+    let installation = postgres.sql("yard", "SELECT id FROM installation").text();
+    postgres.sql("yard", "UPDATE installation SET id = '000000000000'").exits(0);
+    until("it stop", || b.process().said(), |said| said.contains("error: cannot open") && said.contains("another installation"));
+    drop(b);
+    postgres.sql("yard", &format!("UPDATE installation SET id = '{installation}'")).exits(0);
     postgres.sql("yard", "UPDATE _sqlx_migrations SET version = 9999 WHERE version = 1").exits(0);
     refusal(&yard, "serve", "a newer Benchyard has written it");
     postgres.sql("yard", "UPDATE _sqlx_migrations SET version = 1 WHERE version = 9999").exits(0);
@@ -168,7 +180,7 @@ fn servers_trust_each_other_alone_and_refuse_what_would_lose_data() {
 async fn a_former_leader_can_neither_write_nor_hold_up_its_successor() -> anyhow::Result<()> {
     let postgres = Postgres::start();
     let database = store::Postgres(postgres.create("yard").parse()?);
-    let (mut roster, _) = Roster::open(database.clone()).await?;
+    let mut roster = Roster::open(database.clone()).await?;
     let mut take_over = async || {
         let seen = roster.look().await?.lead;
         let epoch = roster.seize(ServerId::random(), &seen).await?.unwrap();

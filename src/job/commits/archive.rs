@@ -100,7 +100,7 @@ impl<W: Write> Archive<'_, W> {
     fn submodule(&self, parent: &RepoCopy, url: &str, commit: Oid) -> Result<RepoCopy> {
         let address = parent.address.join(url).context("its URL in .gitmodules can't be used").map_err(for_good)?;
         if self.submodules == Submodules::Public {
-            return Ok(self.public_submodule(parent, address, commit).map_err(for_good)?);
+            return self.public_submodule(parent, address, commit).map_err(for_good);
         }
         let copy = RepoCopy::open(self.settings, &address)?;
         copy.need(commit).with_context(|| format!("cannot fetch {address} (logins go under `git` in the settings)"))?;

@@ -26,7 +26,7 @@ pub(in crate::web) fn routes(all: Routes) -> Routes {
 /// The servers that share the database; none with SQLite
 #[utoipa::path(get, path = "/servers", responses((status = OK, body = Vec<ServerView>)))]
 async fn list_servers(State(app): State<App>) -> Json<Vec<ServerView>> {
-    let roll = app.peers.map(|peers| peers.roll()).unwrap_or_default();
+    let Some(roll) = app.peers.map(|peers| peers.roll()) else { return Json(Vec::new()) };
     let view = |Server { id, host, url, providers, version, .. }| ServerView {
         host,
         url,

@@ -17,7 +17,7 @@ use tokio::sync::watch;
 use tracing::{info, warn};
 
 use super::server::{Process, Providers};
-use crate::ids::InstallationId;
+
 use crate::installation::Seat;
 use crate::peers::Peers;
 use crate::pool::open_mirror;
@@ -47,9 +47,9 @@ fn own_address(listening: SocketAddr, database: &Postgres) -> SocketAddr {
     }
 }
 
-async fn join(process: &Process, database: &Postgres) -> Result<(Seat, InstallationId)> {
+async fn join(process: &Process, database: &Postgres) -> Result<Seat> {
     let (settings, tls) = (&process.settings, process.tls.clone());
-    let (roster, installation) = Roster::open(database.clone()).await?;
+    let roster = Roster::open(database.clone()).await?;
     let me = Server {
         id: process.folder.server,
         host: settings.host(),
@@ -60,7 +60,7 @@ async fn join(process: &Process, database: &Postgres) -> Result<(Seat, Installat
         version: env!("CARGO_PKG_VERSION").into(),
     };
     let certificate = move || Some(tls.as_ref()?.current().cert.first()?.to_vec());
-    Ok((Seat::take(roster, settings, me, Box::new(certificate)).await?, installation))
+    Seat::take(roster, settings, me, Box::new(certificate)).await
 }
 
 /// Keeps a copy of the lab that is no older than the leader's, so that a takeover needs no git host.
@@ -103,7 +103,7 @@ pub(super) async fn serve(
     told_to_stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let (program, mut told_to_stop) = (std::env::current_exe()?, std::pin::pin!(told_to_stop));
-    let (mut seat, installation) = loop {
+    let mut seat = loop {
         match join(&process, &database).await {
             Err(error) if is_outage(&error) && std::env::var_os(REJOINING).is_some() => warn!("{error:#}"),
             joined => break joined?,
@@ -112,7 +112,8 @@ pub(super) async fn serve(
             return Ok(());
         }
     };
-    let first_try = seat.try_lead().await.unwrap_or_default();
+    let installation = seat.rolls().borrow().lead.installation;
+let first_try = seat.try_lead().await.unwrap_or_default();
     let (peers, own) = (Peers::new(process.folder.server, seat.rolls())?, process.providers(installation));
     let (reached, (publish, leads)) = (seat.providers().to_vec(), watch::channel(None));
     let front = Front {
@@ -141,17 +142,27 @@ pub(super) async fn serve(
         let lead = async {
             let (store, providers) =
                 (Store::lead(&database, term.clone()).await?, relayed(&process, &own, &reached, &peers, &term));
-            let now = leading.insert(process.lead(store, providers, Some(peers.clone())).await?);
+            let now = leading.insert(process.lead(store.clone(), providers, Some(peers.clone())).await?);
             publish.send_replace(Some((now.routes.clone(), term.clone())));
             info!("this server leads");
             if !follows {
                 process.announce(installation);
             }
-            anyhow::Ok(())
+            store.writer_hangs().await;
+anyhow::Ok("the database hung") };
+        let ended = tokio::select! {
+            why = seat.keep(&term) => why,
+            why = lead => why,
         };
-        tokio::select! {
-            why = seat.keep(&term) => Ok(why),
-            Err(error) = lead => if is_outage(&error) { Ok("the database went away") } else { Err(error) },
+        match ended {
+            Err(error) if is_outage(&error) => {
+                warn!("{error:#}");
+                // The trouble may be this server's own, so another gets the first try.
+                seat.leave().await;
+                tokio::time::sleep(Duration::from_secs(2)).await;
+                Ok("this server cannot lead now")
+            }
+            ended => ended,
         }
     };
     let ended = tokio::select! {
