@@ -16,6 +16,10 @@ pub struct BadId {
 }
 
 pub fn random<const N: usize>() -> [u8; N] {
+    #[cfg(test)]
+    if let Some(seeded) = crate::seeded::random() {
+        return seeded;
+    }
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).expect("the kernel has random numbers");
     bytes

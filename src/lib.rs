@@ -12,6 +12,8 @@ pub mod progress;
 pub mod provider;
 pub mod recipe;
 pub mod results;
+#[cfg(test)]
+mod seeded;
 pub mod settings;
 pub mod store;
 pub mod term;

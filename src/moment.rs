@@ -16,6 +16,10 @@ pub struct Moment(i64);
 
 impl Moment {
     pub fn now() -> Moment {
+        #[cfg(test)]
+        if let Some(simulated) = crate::seeded::CLOCK.get() {
+            return simulated;
+        }
         Moment(Timestamp::now().as_microsecond())
     }
 

@@ -79,7 +79,7 @@ pub async fn greet(
 }
 
 /// The agent's side. `epoch` is the newest claim that it has seen.
-pub(crate) async fn welcome(
+pub async fn welcome(
     from: &mut (impl AsyncBufRead + Unpin),
     to: &mut (impl AsyncWrite + Unpin),
     epoch: &std::sync::atomic::AtomicU64,

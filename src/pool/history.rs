@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
+#[cfg(not(test))]
 use tokio::task::spawn_blocking;
 use tracing::warn;
 use utoipa::ToSchema;
@@ -14,6 +15,8 @@ use crate::ids::SnapshotId;
 use crate::lab::{Change, FileDifference, NewVersion};
 use crate::moment::Moment;
 use crate::progress::{BuildStep, stored_steps};
+#[cfg(test)]
+use crate::seeded::spawn_blocking;
 use crate::store::{SnapshotState, StoredBuild, StoredVersion};
 
 /// Of an author's name or a subject, in characters.

@@ -28,6 +28,9 @@ pub fn fresh(hostname: &str, kind: MachineKind) -> Result<Identity> {
         })
     };
     let algorithms = [("ed25519", Algorithm::Ed25519), ("ecdsa", Algorithm::Ecdsa { curve: EcdsaCurve::NistP256 })];
+    // Unoptimised, making keys would take most of a simulation's time.
+    #[cfg(test)]
+    let algorithms = algorithms.into_iter().filter(|_| !crate::seeded::is_on());
     Ok(Identity {
         hostname: hostname.into(),
         machine_id: hex::encode(random::<16>()),

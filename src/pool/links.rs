@@ -51,6 +51,11 @@ impl Links {
         self.0.lock().get(&bench)?.guest.lock().clone().filter(|guest| !guest.is_closed())
     }
 
+    #[cfg(test)]
+    pub fn count(&self) -> usize {
+        self.0.lock().len()
+    }
+
     /// Ends all that is going on with the bench.
     pub fn close(&self, bench: BenchId) {
         let Some(link) = self.0.lock().remove(&bench) else { return };
@@ -164,6 +169,7 @@ impl Pool {
                 }
             };
             tokio::select! {
+                biased;
                 () = guest.closed() => {}
                 () = checks => {}
             }

@@ -19,6 +19,8 @@ mod retention;
 mod roles;
 mod share;
 mod signals;
+#[cfg(test)]
+mod simulation;
 mod site;
 mod status;
 mod usage;

@@ -6,12 +6,15 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use parking_lot::{Mutex, RwLock};
+#[cfg(not(test))]
 use tokio::task::spawn_blocking;
 use tracing::{info, warn};
 
 use super::{Pool, Refusal};
 use crate::lab::{Catalog, Explanation, Mirror, Problem, Role, Variant};
 use crate::moment::Moment;
+#[cfg(test)]
+use crate::seeded::spawn_blocking;
 use crate::settings::Settings;
 use crate::store::{Snapshot, Store, Terms};
 use crate::yaml::did_you_mean;

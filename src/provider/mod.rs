@@ -8,6 +8,7 @@ mod libvirt;
 mod placement;
 mod podman;
 mod program;
+pub mod simulated;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
@@ -359,6 +360,7 @@ pub fn open_all(
             ProviderKind::Podman => Arc::new(podman::Podman::new(context)),
             ProviderKind::Libvirt => Arc::new(libvirt::Libvirt::new(context)),
             ProviderKind::Kubernetes => Arc::new(kubernetes::Kubernetes::new(context)),
+            ProviderKind::Simulated => Arc::new(simulated::Simulated::new(context)),
         };
         (name.clone(), provider)
     };

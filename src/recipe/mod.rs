@@ -9,9 +9,10 @@ mod step;
 mod unit;
 mod user;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use tokio::time::Instant;
 
 use crate::guest::Guest;
 use crate::lab::{Action, Facts, LabLine, Role, Scope, Step};

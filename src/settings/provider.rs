@@ -17,6 +17,9 @@ pub enum ProviderKind {
     Podman,
     Libvirt,
     Kubernetes,
+    /// Runs nothing: for tests and benchmarks of the server itself.
+    #[value(skip)]
+    Simulated,
 }
 
 /// One shape for all kinds, because a tagged enum loses the positions in error messages.
@@ -81,6 +84,7 @@ impl ProviderKind {
             ProviderKind::Podman => "podman",
             ProviderKind::Libvirt => "libvirt",
             ProviderKind::Kubernetes => "kubernetes",
+            ProviderKind::Simulated => "simulated",
         }
     }
 }

@@ -24,6 +24,8 @@ mod snapshots;
 mod standings;
 mod test_results;
 mod tokens;
+#[cfg(test)]
+pub mod turnstile;
 mod usage;
 
 use std::path::Path;

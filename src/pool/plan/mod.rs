@@ -156,7 +156,8 @@ impl Stock<'_> {
 
 struct Planner<'a> {
     world: &'a World<'a>,
-    stocks: HashMap<&'a str, Stock<'a>>,
+    /// Ordered, so that the same world gives the same plan.
+    stocks: BTreeMap<&'a str, Stock<'a>>,
     ledgers: HashMap<&'a str, Ledger>,
     plan: Plan,
 }
@@ -181,7 +182,7 @@ impl<'a> Planner<'a> {
             .sites
             .iter()
             .filter_map(|(name, offer)| Some((name.as_str(), Ledger::new(offer.as_ref().ok()?.capacity))));
-        let mut planner = Planner { world, stocks: HashMap::new(), ledgers: ledgers.collect(), plan: Plan::default() };
+        let mut planner = Planner { world, stocks: BTreeMap::new(), ledgers: ledgers.collect(), plan: Plan::default() };
         for snapshot in world.snapshots.iter().filter(|snapshot| snapshot.state != SnapshotState::Retired) {
             planner.stock(&snapshot.role).snapshots.push(snapshot);
         }
