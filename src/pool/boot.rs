@@ -11,7 +11,6 @@ use super::{Pool, Site, Work, identity};
 use crate::guest::Guest;
 use crate::ids::BenchId;
 use crate::lab::Role;
-use crate::moment::Moment;
 use crate::progress::Tail;
 use crate::provider::{Holds, Machine, NoRoom, Origin};
 use crate::recipe;
@@ -31,7 +30,7 @@ impl Work {
     }
 
     fn may_wait_for_room(&self) -> Result<()> {
-        let overdue = self.rolls_out && self.progress.is_cramped() && self.began + ROLLOUT_PATIENCE < Moment::now();
+        let overdue = self.rolls_out && self.progress.is_cramped() && self.began.elapsed() > ROLLOUT_PATIENCE;
         ensure!(!overdue, "{}", self.progress.now());
         Ok(())
     }

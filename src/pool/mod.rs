@@ -3,6 +3,7 @@
 
 mod boot;
 mod broken;
+mod clock;
 mod demand;
 mod expiry;
 mod history;
@@ -40,7 +41,6 @@ use tokio_util::task::TaskTracker;
 
 use crate::ids::{BenchId, LeaseId, SnapshotId};
 pub use crate::lab::FileDifference;
-use crate::moment::Moment;
 pub use crate::progress::BuildStep;
 use crate::progress::Progress;
 use crate::provider::{Images, Provider};
@@ -121,7 +121,7 @@ pub struct Pool {
 struct Work {
     cancel: CancellationToken,
     progress: Progress,
-    began: Moment,
+    began: tokio::time::Instant,
     destroys: bool,
     /// The snapshot whose build it logs.
     builds: Option<SnapshotId>,
@@ -129,9 +129,11 @@ struct Work {
     rolls_out: bool,
 }
 
-/// Doubles with each failure in a row, up to five minutes.
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+
+/// Doubles with each failure in a row.
 fn back_off(first: Duration, failures: u32) -> Duration {
-    (first * 2u32.pow(failures.saturating_sub(1).min(16))).min(Duration::from_secs(300))
+    (first * 2u32.pow(failures.saturating_sub(1).min(16))).min(LONGEST_PAUSE)
 }
 
 impl Pool {

@@ -81,7 +81,8 @@ impl Pool {
         match phase {
             _ if site.is_away().await => tokio::time::sleep(Duration::from_secs(1)).await,
             Phase::Joining => {
-                let lease = self.find_lease(&bench.to_string()).await?;
+                // A reset may have taken it out of its lease meanwhile.
+                let Some(lease) = self.store.find_lease(&bench.to_string()).await? else { return Ok(()) };
                 self.store.lose_lease(lease.id, &format!("its benches could not be connected: {note}")).await?;
                 self.ended(&lease);
             }

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, anyhow};
 use futures_util::FutureExt;
 use tracing::error;
 
+use super::clock::{Reading, end_impossible_pauses};
 use super::plan::{Action, Offer, World, plan};
 use super::roles::Roles;
 use super::{Leased, Pool, Work};
@@ -41,8 +42,9 @@ impl Pass {
 
 impl Pool {
     pub(super) async fn reconcile_for_ever(self: Arc<Self>) {
+        let mut clock = Reading::now();
         loop {
-            let pause = self.reconcile().await.unwrap_or_else(|error| {
+            let pause = self.reconcile(&mut clock).await.unwrap_or_else(|error| {
                 error!("cannot reconcile: {error:#}");
                 Duration::from_secs(1)
             });
@@ -51,18 +53,20 @@ impl Pool {
     }
 
     /// Returns how long nothing is due.
-    async fn reconcile(self: &Arc<Self>) -> Result<Duration> {
-        let now = Moment::now();
+    async fn reconcile(self: &Arc<Self>, clock: &mut Reading) -> Result<Duration> {
+        let now = self.follow_clock(clock).await?;
         let leases = self.expire_leases(now).await?;
         // Work first: a task that has ended has also written its outcome, so the store shows it.
         let busy: HashMap<_, _> = self.work.lock().clone();
-        let (snapshots, benches) = self.store.machines().await?;
+        let (mut snapshots, benches) = self.store.machines().await?;
+        end_impossible_pauses(&mut snapshots);
         let (roles, wants) = self.wants(&snapshots, &benches, &leases, now).await;
         let (draining, quotas) = (self.store.draining().await?, self.store.quotas().await?);
         let offers = self.offers(&draining);
         let cramped = busy.iter().filter(|(_, work)| work.progress.is_cramped()).map(|(bench, _)| *bench).collect();
-        let overdue =
-            |bench: &&Bench| busy.get(&bench.id).is_some_and(|work| work.destroys && work.began + STUCK_AFTER < now);
+        let overdue = |bench: &&Bench| {
+            busy.get(&bench.id).is_some_and(|work| work.destroys && work.began.elapsed() > STUCK_AFTER)
+        };
         let stuck = benches.iter().filter(overdue).map(|bench| bench.id).collect();
         let plan = plan(&World {
             now,
@@ -209,7 +213,7 @@ impl Pool {
         let work = Work {
             cancel: Default::default(),
             progress: log.flatten().unwrap_or_default(),
-            began: Moment::now(),
+            began: tokio::time::Instant::now(),
             destroys,
             builds: logged.then_some(snapshot.id),
             rolls_out: logged && pass.snapshots.values().any(replaces),

@@ -11,8 +11,8 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::{Pool, Refusal};
-use crate::provider::{Inspection, Origin, Owner, Provider, remove_file};
-use crate::store::{Snapshot, SnapshotState};
+use crate::provider::{Inspection, Origin, Owner, Part, Provider, remove_file};
+use crate::store::{Bench, Snapshot, SnapshotState};
 
 /// No call to a provider is waited for longer, unless it builds an image.
 pub const DEADLINE: Duration = Duration::from_secs(300);
@@ -64,6 +64,30 @@ impl Site {
         self.health().is_err()
             || !matches!(tokio::time::timeout(PROBE_PATIENCE, self.provider.probe()).await, Ok(Ok(())))
     }
+
+    fn in_use<'a>(&self, snapshots: &'a [Snapshot], benches: &[Bench]) -> Vec<&'a Snapshot> {
+        let pinned: HashSet<_> = benches.iter().map(|bench| bench.snapshot).collect();
+        let in_use = |snapshot: &&Snapshot| {
+            pinned.contains(&snapshot.id) || !matches!(snapshot.state, SnapshotState::Failed | SnapshotState::Retired)
+        };
+        snapshots.iter().filter(in_use).filter(|snapshot| snapshot.provider == self.name).collect()
+    }
+
+    /// One that fails doesn't keep the rest.
+    async fn remove_all(&self, parts: Vec<&Part>) -> Result<()> {
+        let mut outcome = Ok(());
+        for part in parts {
+            tracing::debug!(provider = self.name, part = part.name, "removing what nothing uses");
+            outcome = outcome.and(in_time("remove a part", self.provider.remove(part)).await);
+        }
+        outcome
+    }
+}
+
+fn unused_images<'a>(parts: &'a [Part], used: &[&Snapshot]) -> Result<Vec<&'a Part>> {
+    let origins = used.iter().filter(|snapshot| snapshot.origin.is_some()).map(|snapshot| origin_of(snapshot));
+    let needed: HashSet<_> = origins.collect::<Result<Vec<_>>>()?.into_iter().flat_map(|origin| origin.parts).collect();
+    Ok(parts.iter().filter(|part| part.owner() == Owner::Shared && !needed.contains(&part.name)).collect())
 }
 
 pub fn origin_of(snapshot: &Snapshot) -> Result<Origin> {
@@ -160,39 +184,25 @@ impl Pool {
     async fn sweep(&self, site: &Site) -> Result<()> {
         let inventory = in_time("list its machines", site.provider.list()).await?;
         let logs: Vec<_> = std::fs::read_dir(self.settings.data.join("builds"))?.collect::<Result<_, _>>()?;
-        let may_remove_shared = site.preparing.try_write();
         let (snapshots, benches) = self.store.machines().await?;
-
-        let (known, pinned): (HashSet<_>, HashSet<_>) = benches.iter().map(|bench| (bench.id, bench.snapshot)).unzip();
-        let in_use = |snapshot: &&Snapshot| {
-            pinned.contains(&snapshot.id) || !matches!(snapshot.state, SnapshotState::Failed | SnapshotState::Retired)
-        };
-        let used: Vec<_> = snapshots.iter().filter(in_use).filter(|snapshot| snapshot.provider == site.name).collect();
-        let origins = used.iter().filter(|snapshot| snapshot.origin.is_some()).map(|snapshot| origin_of(snapshot));
-        let needed: HashSet<_> =
-            origins.collect::<Result<Vec<_>>>()?.into_iter().flat_map(|origin| origin.parts).collect();
+        let known: HashSet<_> = benches.iter().map(|bench| bench.id).collect();
+        let used = site.in_use(&snapshots, &benches);
 
         let mut failure = None;
         for &bench in inventory.machines.iter().filter(|bench| !known.contains(bench)) {
             info!(provider = site.name, %bench, "destroying a machine that has no record");
             failure = failure.or(in_time("destroy a machine", site.provider.destroy(bench)).await.err());
         }
-        let mut leaked: Vec<_> = inventory
-            .parts
-            .iter()
-            .filter(|part| match part.owner() {
-                Owner::Bench(bench) => !known.contains(&bench),
-                Owner::Snapshot(id) => used.iter().all(|snapshot| snapshot.id != id),
-                Owner::Shared => may_remove_shared.is_ok() && !needed.contains(&part.name),
-            })
-            .collect();
+        let leaked = inventory.parts.iter().filter(|part| match part.owner() {
+            Owner::Bench(bench) => !known.contains(&bench),
+            Owner::Snapshot(id) => used.iter().all(|snapshot| snapshot.id != id),
+            Owner::Shared => false,
+        });
+        failure = failure.or(site.remove_all(leaked.collect()).await.err());
         // What is built on an image goes before the image.
-        leaked.sort_by_key(|part| part.owner() == Owner::Shared);
-        for part in leaked {
-            tracing::debug!(provider = site.name, part = part.name, "removing what nothing uses");
-            failure = failure.or(in_time("remove a part", site.provider.remove(part)).await.err());
+        if !unused_images(&inventory.parts, &used)?.is_empty() {
+            failure = failure.or(self.sweep_images(site, &inventory.parts).await.err());
         }
-        drop(may_remove_shared);
         let (roles, listed) = (self.lab.roles(), self.store.last_builds().await?);
         let listed = listed.iter().filter(|build| roles.named.contains_key(&build.role)).map(|build| build.id);
         let logged = snapshots.iter().map(|snapshot| snapshot.id).chain(listed);
@@ -200,5 +210,12 @@ impl Pool {
         logs.iter().map(|log| log.path()).filter(|log| !logged.contains(log)).try_for_each(|log| remove_file(&log))?;
         self.images.sweep().await?;
         failure.map_or(Ok(()), Err)
+    }
+
+    /// Apart from the rest of the sweep, because every build on the provider waits for it.
+    async fn sweep_images(&self, site: &Site, parts: &[Part]) -> Result<()> {
+        let Ok(_alone) = site.preparing.try_write() else { return Ok(()) };
+        let (snapshots, benches) = self.store.machines().await?;
+        site.remove_all(unused_images(parts, &site.in_use(&snapshots, &benches))?).await
     }
 }

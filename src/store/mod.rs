@@ -4,6 +4,7 @@
 mod accounts;
 mod audit;
 mod benches;
+mod clock;
 mod columns;
 mod grace;
 mod hand_over;

@@ -133,6 +133,8 @@ struct Stock<'a> {
     count: u32,
     /// Those of them that are being destroyed, and whose place nobody is promised.
     leaving: u32,
+    /// The snapshot of each bench that resists destruction.
+    stuck: Vec<&'a Snapshot>,
     leased: u32,
     /// Slots of those who wait that this plan has looked at.
     promised: u32,
@@ -150,7 +152,12 @@ struct Stock<'a> {
 
 impl Stock<'_> {
     fn at_max(&self, role: &str, build: &Build) -> String {
-        format!("role {role} is at its `max` of {}, with {} leased", build.pool.max.unwrap_or_default(), self.leased)
+        let (max, leased) = (build.pool.max.unwrap_or_default(), self.leased);
+        let stuck = match self.stuck.len() {
+            0 => String::new(),
+            count => format!(" and {count} that resist being destroyed; `benchyard benches` says why"),
+        };
+        format!("role {role} is at its `max` of {max}, with {leased} leased{stuck}")
     }
 }
 
@@ -230,7 +237,8 @@ impl<'a> Planner<'a> {
         match bench.state {
             _ if bench.parked => {}
             BenchState::Leased => stock.leased += 1,
-            BenchState::Destroying => stock.leaving += u32::from(leaving),
+            BenchState::Destroying if leaving => stock.leaving += 1,
+            BenchState::Destroying => stock.stuck.push(snapshot),
             _ if !wanted => {
                 leaving = true;
                 self.plan.actions.push(Action::Discard(bench.id, bench.state));

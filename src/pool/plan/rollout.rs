@@ -90,6 +90,7 @@ impl<'a> Planner<'a> {
                 let may_start = self.ledgers.get(site.as_str()).is_some_and(|ledger| ledger.may_roll_out(build.size));
                 if may_start
                     && !backs_off
+                    && self.litters(role, site).is_none()
                     && !self.is_building(role, site)
                     && self.make_room(site, build.size, claim) == Room::Now
                 {

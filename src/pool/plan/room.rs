@@ -67,6 +67,17 @@ impl<'a> Planner<'a> {
         room
     }
 
+    /// Why a role gets no more room there: what it leaves behind would take all, and starve the others.
+    pub(super) fn litters(&self, role: &str, site: &str) -> Option<String> {
+        let stuck = self.stocks.get(role)?.stuck.iter().filter(|snapshot| snapshot.provider == site);
+        let (count, size) =
+            stuck.fold((0, Resources::default()), |(count, sum), stuck| (count + 1, sum.plus(size_of(stuck), 1)));
+        let left = self.ledgers.get(site)?.capacity.plus(size, -2);
+        (count > 1 && (left.cpus <= 0 || left.memory <= 0)).then(|| {
+            format!("{count} benches of role {role} resist being destroyed, and take half of provider {site}; `benchyard benches` says why")
+        })
+    }
+
     pub(super) fn shortage(&self, site: &str, size: Resources) -> String {
         match (&self.world.sites[site], self.ledgers.get(site)) {
             (Ok(offer), Some(ledger)) => {

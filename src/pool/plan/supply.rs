@@ -62,6 +62,9 @@ impl<'a> Planner<'a> {
             Ok(offer) => offer,
             Err(_) => return Err(Supply::Waits(self.shortage(site, build.size))),
         };
+        if let Some(why) = self.litters(role, site) {
+            return Err(Supply::Waits(why));
+        }
         let told = |failed: &Snapshot, what: &str| {
             let pause = std::time::Duration::from_secs(failed.retry_at.since(self.world.now).as_secs() + 1);
             format!(

@@ -43,14 +43,14 @@ impl Yard {
         self.rule = Box::new(|_, _| Some(Fate::Succeeds));
         self.lab.roles.iter_mut().for_each(|role| role.shape = Shape::Good);
         self.push().await?;
+        (self.memory.quotas, self.memory.quotas_changed) = (Default::default(), true);
         self.ask("lift drains and quotas", async |pool| {
             for name in USERS {
                 pool.store.set_quota(&Holder::User(name.into()), None).await?;
             }
             pool.drain("vms", false).await.and(pool.drain("pods", false).await)
         })
-        .await
-        .map(|()| self.memory.quotas.clear())?;
+        .await?;
         // Calls that hang are left to their deadlines.
         self.pass(if self.memory.hung_prepare { 2 * HOUR } else { DEADLINE }).await?;
         self.settle().await?;

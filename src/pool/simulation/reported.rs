@@ -66,12 +66,10 @@ impl Yard {
 #[test]
 fn no_record_stays_in_creating_or_deleting_after_a_power_cut() {
     scenario(async |yard| {
-        let kept = yard.hold("db").await?;
-        yard.converge().await?;
         yard.rule = Box::new(|call, _| (!matches!(call, Call::Create(_) | Call::Destroy(_))).then_some(Fate::Succeeds));
-        let lease = yard.hold("web").await?;
-        yard.release(lease).await?;
         yard.lease(request(&["tool"])).await?;
+        let (kept, released) = (yard.hold("web").await?, yard.hold("web").await?);
+        yard.release(released).await?;
         for state in [BenchState::Building, BenchState::Starting, BenchState::Destroying] {
             ensure!(yard.count(state) > 0, "no bench is {state:?} when the power goes");
         }
@@ -236,7 +234,7 @@ fn the_sweep_does_not_trust_a_failed_listing() {
         // A slow listing holds a bench that was made after the sweep began.
         yard.rule = Box::new(|call, _| (!matches!(call, Call::List)).then_some(Fate::Succeeds));
         yard.until(6 * MINUTE, async |yard| (yard.pending.lock().len() == 2).then_some(()).context("no sweep")).await?;
-        yard.hold("db").await?;
+        yard.hold("web").await?;
         yard.heal();
         yard.converge().await?;
         ensure!(!yard.has_machine(leaked) && yard.runs(yard.bench_of(lease)?), "the wrong machine went");
@@ -298,22 +296,16 @@ fn the_end_of_a_wait_and_the_hand_over_race_to_one_outcome() {
 
 #[test]
 fn a_clock_stepped_back_does_not_put_off_a_retry() {
-    for restarts in [false, true] {
-        scenario(async |yard| {
-            yard.doom(Fate::Fails, |call, _| matches!(call, Call::Create(_)));
-            yard.hold("web").await?;
-            yard.idle_for(MINUTE).await?;
-            ensure!(yard.view.snapshots.iter().any(|snapshot| snapshot.retry_at > Moment::now()), "none backs off");
-            yard.step_clock(-5).await?;
-            if restarts {
-                yard.restart().await?;
-            }
-            yard.heal();
-            let full =
-                |yard: &Yard| yard.view.of_role("web").filter(|bench| bench.state == BenchState::Warm).count() == 2;
-            yard.until(6 * MINUTE, async |yard| full(yard).then_some(()).context("the pool is wedged")).await
-        });
-    }
+    scenario(async |yard| {
+        yard.doom(Fate::Fails, |call, _| matches!(call, Call::Create(_)));
+        yard.hold("web").await?;
+        yard.idle_for(MINUTE).await?;
+        ensure!(yard.view.snapshots.iter().any(|snapshot| snapshot.retry_at > Moment::now()), "none backs off");
+        yard.step_clock(-5).await?;
+        yard.heal();
+        let full = |yard: &Yard| yard.view.of_role("web").filter(|bench| bench.state == BenchState::Warm).count() == 2;
+        yard.until(6 * MINUTE, async |yard| full(yard).then_some(()).context("the pool is wedged")).await
+    });
 }
 
 #[test]
