@@ -89,8 +89,14 @@ impl Pool {
             _ if error.is::<Stopped>() => self.stopped(site, bench, phase, &note).await?,
             Phase::Booting if site.provider.cannot_stop().is_none() => {
                 self.links.close(bench);
-                in_time("stop the machine", site.provider.stop(bench)).await?;
-                self.shift(bench, phase, Phase::Stopped, Some(&note)).await?;
+                match in_time("stop the machine", site.provider.stop(bench)).await {
+                    Ok(()) => _ = self.shift(bench, phase, Phase::Stopped, Some(&note)).await?,
+                    // It may still run, so it keeps its room, and its boot is tried again.
+                    Err(error) => {
+                        warn!(%bench, "cannot stop a bench that did not boot: {error:#}");
+                        tokio::time::sleep(Duration::from_secs(1)).await;
+                    }
+                }
             }
             _ => {
                 self.shift(bench, phase, Phase::Running, Some(&note)).await?;

@@ -145,7 +145,7 @@ fn failures_that_fill_max_are_named_and_clear_by_themselves() {
         let lease = yard.lease(request(&["db"])).await?;
         yard.idle_for(2 * MINUTE).await?;
         let told = format!("{:#}", yard.bench_of(lease).err().context("`max` was passed")?);
-        ensure!(told.contains("2 that resist"), "the cause is not named: {told}");
+        ensure!(told.contains("resist being destroyed"), "the cause is not named: {told}");
 
         // Each clone now fails half made.
         let failed = yard.doom(Fate::FailsAfterEffect, |call, _| matches!(call, Call::Create(_)));

@@ -135,6 +135,18 @@ fn nobody_waits_for_a_bench_that_cannot_be_destroyed() {
 }
 
 #[test]
+fn a_stuck_bench_that_fills_max_is_named() {
+    let mut yard = Yard::new(8);
+    yard.role("r", "1", 1, 0, Some(1));
+    yard.ask("r");
+    yard.settle();
+    yard.stuck.insert(yard.granted[0].1[0]);
+    yard.release(0);
+    yard.ask("r");
+    assert!(yard.reason().contains("with 0 leased and 1 that resist being destroyed"), "{}", yard.reason());
+}
+
+#[test]
 fn a_large_stopped_bench_is_not_starved_by_small_ones() {
     let mut yard = Yard::new(2);
     yard.role("large", "1", 2, 0, None);
