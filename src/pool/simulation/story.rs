@@ -8,9 +8,10 @@ use anyhow::Result;
 use super::calls::{Call, Fate};
 use super::lab::{ROLES, Shape};
 use super::yard::{HOUR, MINUTE, Yard, request, user};
+use crate::moment::Moment;
 use crate::pool::{Change, LeaseRequest, Pool, Refusal};
 use crate::provider::Provider;
-use crate::store::{Holder, Priority};
+use crate::store::{BenchState, Holder, Lease, LeaseState, Priority, SnapshotState};
 
 pub const USERS: [&str; 3] = ["ci", "nightly", "tester"];
 
@@ -33,7 +34,31 @@ pub async fn tell(yard: &mut Yard, steps: u64) -> Result<()> {
 }
 
 impl Story<'_> {
+    /// Some races last only a few steps, so that chance alone would seldom enter them.
+    async fn seize_moment(&mut self) -> Result<()> {
+        let (view, caller) = (&self.yard.view, user(self.yard.dice.pick(&USERS)));
+        let outdated = |role: &&str| {
+            view.of_role(role)
+                .any(|bench| bench.state == BenchState::Warm && view.source(bench).state == SnapshotState::Retired)
+        };
+        if let Some(role) = ROLES.map(|(role, ..)| role).into_iter().find(outdated) {
+            let lease = async move |pool: Arc<Pool>| pool.lease(&caller, request(&[role])).await;
+            return self.request(format!("a lease of {role}, whose old version is still warm"), lease).await;
+        }
+        let is_due = |lease: &&Lease| lease.state == LeaseState::Active && lease.due_at() <= Moment::now();
+        match view.leases.iter().find(is_due).map(|lease| lease.id) {
+            Some(id) => {
+                self.request(format!("extend {id}, which is due"), async move |pool| pool.extend(id, MINUTE).await)
+                    .await
+            }
+            None => Ok(()),
+        }
+    }
+
     async fn go_on(&mut self) -> Result<()> {
+        if self.yard.dice.percent(10) {
+            self.seize_moment().await?;
+        }
         let yard = &mut *self.yard;
         let (calls, store) = (yard.pending.lock().len(), yard.store_is_awaited());
         if (store || calls > 0) && !yard.dice.percent(if store { self.haste } else { 15 }) {
