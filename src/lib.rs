@@ -14,6 +14,8 @@ pub mod progress;
 pub mod provider;
 pub mod recipe;
 pub mod results;
+#[cfg(test)]
+mod seeded;
 pub mod settings;
 pub mod storage;
 pub mod store;

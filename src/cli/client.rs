@@ -109,9 +109,9 @@ impl Client {
             Ok(response) => response,
             Err(error) => {
                 if !error.is_connect() && broke_off(&error) {
-    self.patience.fetch_max(FIRST_PATIENCE, Ordering::Relaxed);
-}
-let cause = anyhow::Error::new(error).root_cause().to_string();
+                    self.patience.fetch_max(FIRST_PATIENCE, Ordering::Relaxed);
+                }
+                let cause = anyhow::Error::new(error).root_cause().to_string();
                 return Ok(Err(anyhow!(
                     "cannot reach the server at {}: {cause}; check that it runs, and BENCHYARD_URL",
                     self.base
@@ -126,7 +126,9 @@ let cause = anyhow::Error::new(error).root_cause().to_string();
         }
         let failure = response.json::<Failure>().await;
         // Only our server answers in this shape, and its 503 asks for another try.
-        if failure.is_ok() { self.patience.store(PATIENCE, Ordering::Relaxed); }
+        if failure.is_ok() {
+            self.patience.store(PATIENCE, Ordering::Relaxed);
+        }
         let failure = failure.map_or_else(
             |_| format!("{} answered {status}; is that a Benchyard server?", self.base),
             |failure| failure.error,
@@ -150,7 +152,11 @@ let cause = anyhow::Error::new(error).root_cause().to_string();
     }
 
     /// Also repeats a request whose answer has not begun in this time.
-    pub async fn insist_within(&self, limit: Duration, request: impl Fn() -> Result<RequestBuilder>) -> Result<Response> {
+    pub async fn insist_within(
+        &self,
+        limit: Duration,
+        request: impl Fn() -> Result<RequestBuilder>,
+    ) -> Result<Response> {
         let started = Instant::now();
         loop {
             let silent = |_| Ok(Err(anyhow!("the server at {} does not answer", self.base)));
@@ -212,7 +218,9 @@ let cause = anyhow::Error::new(error).root_cause().to_string();
         let (mut offset, mut fruitless) = (0, 0);
         loop {
             let attached = Instant::now();
-            let response = self .insist_within(if follow { QUIET } else { Duration::MAX }, || { Ok(self.request(Method::GET, path).query(&[("offset", offset)]).query(&[("follow", follow)]))
+            let response = self
+                .insist_within(if follow { QUIET } else { Duration::MAX }, || {
+                    Ok(self.request(Method::GET, path).query(&[("offset", offset)]).query(&[("follow", follow)]))
                 })
                 .await?;
             let mut stream = body_reader(response);

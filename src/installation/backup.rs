@@ -111,7 +111,9 @@ pub async fn restore(settings: &Settings, from: &Path, replace: bool) -> Result<
             let place = folder.path.join(file.strip_prefix(&scratch)?);
             fs::create_dir_all(place.parent().unwrap_or(&folder.path))?;
             // A log that was live at the backup is whole here.
-if kept == ADMIN_TOKEN || !place.exists() { fs::rename(file, place)?; }
+            if kept == ADMIN_TOKEN || !place.exists() {
+                fs::rename(file, place)?;
+            }
         }
     }
     let aside =

@@ -43,14 +43,14 @@ impl Alone {
         };
         let store = Store::lead(&roster.database, Term::new(epoch, std::time::Duration::MAX)).await?;
         let mut beating = Roster::open(roster.database.clone()).await?;
-let beats = tokio::spawn(async move {
-    loop {
-        // If the database is away, the work fails too.
-        _ = beating.beat(epoch).await;
-        tokio::time::sleep(seat::BEAT).await;
-    }
-});
-Ok(Alone { store, folder, roster: Some(roster), _beats: Some(AbortOnDropHandle::new(beats)) })
+        let beats = tokio::spawn(async move {
+            loop {
+                // If the database is away, the work fails too.
+                _ = beating.beat(epoch).await;
+                tokio::time::sleep(seat::BEAT).await;
+            }
+        });
+        Ok(Alone { store, folder, roster: Some(roster), _beats: Some(AbortOnDropHandle::new(beats)) })
     }
 
     /// Lets any server make a local provider its own. Returns where it was, unless this server reaches it.

@@ -57,7 +57,8 @@ impl Seat {
     pub async fn take(mut roster: Roster, settings: &Settings, me: Server, certificate: Certificate) -> Result<Seat> {
         let roll = roster.look().await?;
         if let Some(other) = roll.servers.iter().find(|other| other.id != me.id) {
-            ensure!(me.stores && other.stores,
+            ensure!(
+                me.stores && other.stores,
                 "the server at {} is using this database. Several servers need `storage` in their settings, or a takeover would lose runs' logs",
                 other.url
             );
@@ -80,12 +81,14 @@ impl Seat {
         let until = uptime() + TERM;
         self.me.certificate = (self.certificate)();
         let look = async {
-            if let Some(epoch) = epoch { self.roster.beat(epoch).await?; }
-self.roster.announce(&self.me).await?;
-let roll = self.roster.look().await?;
-// Its providers carry the former id, and a sweep by other records would destroy all their machines.
-ensure!(roll.lead.installation == self.roll.borrow().lead.installation, Replaced);
-Ok(roll)
+            if let Some(epoch) = epoch {
+                self.roster.beat(epoch).await?;
+            }
+            self.roster.announce(&self.me).await?;
+            let roll = self.roster.look().await?;
+            // Its providers carry the former id, and a sweep by other records would destroy all their machines.
+            ensure!(roll.lead.installation == self.roll.borrow().lead.installation, Replaced);
+            Ok(roll)
         };
         let roll = timeout(TERM, look).await.unwrap_or_else(|late| Err(late.into()));
         match (&roll, std::mem::replace(&mut self.failing, roll.is_err())) {
@@ -119,7 +122,9 @@ Ok(roll)
             sleep(BEAT).await;
             match self.try_lead().await {
                 Ok(Some(term)) => return Ok(term),
-                Err(error) if error.is::<TooNew>() || error.is::<Replaced>() => return Err(error.context(self.roster.database.cannot_open())),
+                Err(error) if error.is::<TooNew>() || error.is::<Replaced>() => {
+                    return Err(error.context(self.roster.database.cannot_open()));
+                }
                 Ok(None) | Err(_) => {}
             }
         }
@@ -133,9 +138,12 @@ Ok(roll)
                 Ok(_) if self.roll.borrow().lead.epoch != term.epoch => return Ok("another server has taken over"),
                 // Its other connections may hang for good, as after the database's own failover.
                 Ok(_) if hung => return Ok("the database hung"),
-Err(error) if error.is::<Replaced>() => return Err(error.context(self.roster.database.cannot_open())),
+                Err(error) if error.is::<Replaced>() => return Err(error.context(self.roster.database.cannot_open())),
                 Ok(until) => term.last_until(until),
-                Err(error) => { hung |= error.is::<Elapsed>(); term.note_break(); }
+                Err(error) => {
+                    hung |= error.is::<Elapsed>();
+                    term.note_break();
+                }
             }
             sleep(BEAT).await;
         }

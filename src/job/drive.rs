@@ -50,7 +50,7 @@ impl Runs {
     /// Without `known`, the run is read first.
     pub(super) async fn drive(self: Arc<Self>, id: RunId, mut known: Option<Run>, live: Arc<Live>) {
         let mut pause = Duration::from_secs(1);
-while let Err(error) = self.take_up(id, known.take(), &live).await {
+        while let Err(error) = self.take_up(id, known.take(), &live).await {
             if !is_outage(&error) {
                 error!(run = %id, "cannot read a run: {error:#}");
                 // It stays claimed, or it would be taken up again and again.
@@ -58,10 +58,10 @@ while let Err(error) = self.take_up(id, known.take(), &live).await {
                 return;
             }
             warn!(run = %id, "going on once this is over: {error:#}");
-// What it has half collected may be what fills the disk.
-_ = self.folders.begin_files(id);
-tokio::time::sleep(pause).await;
-pause = (pause + Duration::from_millis(500)).min(Duration::from_secs(10));
+            // What it has half collected may be what fills the disk.
+            _ = self.folders.begin_files(id);
+            tokio::time::sleep(pause).await;
+            pause = (pause + Duration::from_millis(500)).min(Duration::from_secs(10));
         }
         self.folders.clear_pending(id);
         self.live.lock().remove(&id);

@@ -163,7 +163,10 @@ impl Runs {
     /// Returns the same run whenever the caller gives the same key.
     pub async fn submit(self: &Arc<Self>, caller: &Token, key: Option<&str>, request: RunRequest) -> Result<Run> {
         let id = key.map_or_else(RunId::random, |key| RunId::derived(&[&caller.user, &caller.name, key]));
-        if let Some(run) = self.pool.store.run(id).await? { self.adopt(id); return Ok(run); }
+        if let Some(run) = self.pool.store.run(id).await? {
+            self.adopt(id);
+            return Ok(run);
+        }
         let (order, spec) = request.check(&self.pool)?;
         let (new_lease, lease, slot) = match &request.lease {
             Some(reference) => {

@@ -4,6 +4,7 @@
 mod boot;
 mod broken;
 mod build_logs;
+mod clock;
 mod demand;
 mod expiry;
 mod history;
@@ -20,6 +21,8 @@ mod retention;
 mod roles;
 mod share;
 mod signals;
+#[cfg(test)]
+mod simulation;
 mod site;
 mod status;
 mod usage;
@@ -39,7 +42,6 @@ use tokio_util::task::TaskTracker;
 
 use crate::ids::{BenchId, LeaseId, SnapshotId};
 pub use crate::lab::FileDifference;
-use crate::moment::Moment;
 pub use crate::progress::BuildStep;
 use crate::progress::Progress;
 use crate::provider::{Images, Provider};
@@ -123,7 +125,7 @@ pub struct Pool {
 struct Work {
     cancel: CancellationToken,
     progress: Progress,
-    began: Moment,
+    began: tokio::time::Instant,
     destroys: bool,
     /// The snapshot whose build it logs.
     builds: Option<SnapshotId>,
@@ -131,9 +133,11 @@ struct Work {
     rolls_out: bool,
 }
 
-/// Doubles with each failure in a row, up to five minutes.
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+
+/// Doubles with each failure in a row.
 fn back_off(first: Duration, failures: u32) -> Duration {
-    (first * 2u32.pow(failures.saturating_sub(1).min(16))).min(Duration::from_secs(300))
+    (first * 2u32.pow(failures.saturating_sub(1).min(16))).min(LONGEST_PAUSE)
 }
 
 impl Pool {
@@ -191,8 +195,8 @@ impl Pool {
         };
         let ((snapshots, benches), leases) = (pool.store.machines().await?, pool.store.live_leases().await?);
         let asked_for = leases.iter().flat_map(|lease| &lease.slots).map(|slot| slot.role.as_str());
-pool.catch_up(asked_for.chain(snapshots.iter().map(|snapshot| snapshot.role.as_str()))).await;
-pool.take_census(&snapshots, &benches, &leases, &pool.store.draining().await?);
+        pool.catch_up(asked_for.chain(snapshots.iter().map(|snapshot| snapshot.role.as_str()))).await;
+        pool.take_census(&snapshots, &benches, &leases, &pool.store.draining().await?);
         pool.fetch_unfinished_builds(&snapshots).await;
         Ok(Arc::new(pool))
     }

@@ -35,7 +35,8 @@ impl Pool {
         }
         let mirror = self.lab.mirror.clone();
         // A commit that stays missing is reported by whatever needs it.
-        let fetch = move || commits.iter().filter(|commit| !mirror.has(commit)).for_each(|commit| _ = mirror.resolve(commit));
+        let fetch =
+            move || commits.iter().filter(|commit| !mirror.has(commit)).for_each(|commit| _ = mirror.resolve(commit));
         _ = tokio::time::timeout(Duration::from_secs(3), spawn_blocking(fetch)).await;
     }
 

@@ -12,8 +12,8 @@ use tracing::{info, warn};
 
 use super::{Pool, Refusal};
 use crate::ids::BenchId;
-use crate::provider::{Inspection, Inventory, Origin, Owner, Provider, remove_file};
-use crate::store::{Snapshot, SnapshotState};
+use crate::provider::{Inspection, Inventory, Origin, Owner, Part, Provider, remove_file};
+use crate::store::{Bench, Snapshot, SnapshotState};
 
 /// No call to a provider is waited for longer, unless it builds an image.
 pub const DEADLINE: Duration = Duration::from_secs(300);
@@ -79,6 +79,30 @@ impl Site {
         self.health().is_err()
             || !matches!(tokio::time::timeout(PROBE_PATIENCE, self.provider.probe()).await, Ok(Ok(())))
     }
+
+    fn in_use<'a>(&self, snapshots: &'a [Snapshot], benches: &[Bench]) -> Vec<&'a Snapshot> {
+        let pinned: HashSet<_> = benches.iter().map(|bench| bench.snapshot).collect();
+        let in_use = |snapshot: &&Snapshot| {
+            pinned.contains(&snapshot.id) || !matches!(snapshot.state, SnapshotState::Failed | SnapshotState::Retired)
+        };
+        snapshots.iter().filter(in_use).filter(|snapshot| snapshot.provider == self.name).collect()
+    }
+
+    /// One that fails doesn't keep the rest.
+    async fn remove_all(&self, parts: Vec<&Part>) -> Result<()> {
+        let mut outcome = Ok(());
+        for part in parts {
+            tracing::debug!(provider = self.name, part = part.name, "removing what nothing uses");
+            outcome = outcome.and(in_time("remove a part", self.provider.remove(part)).await);
+        }
+        outcome
+    }
+}
+
+fn unused_images<'a>(parts: &'a [Part], used: &[&Snapshot]) -> Result<Vec<&'a Part>> {
+    let origins = used.iter().filter(|snapshot| snapshot.origin.is_some()).map(|snapshot| origin_of(snapshot));
+    let needed: HashSet<_> = origins.collect::<Result<Vec<_>>>()?.into_iter().flat_map(|origin| origin.parts).collect();
+    Ok(parts.iter().filter(|part| part.owner() == Owner::Shared && !needed.contains(&part.name)).collect())
 }
 
 pub fn origin_of(snapshot: &Snapshot) -> Result<Origin> {
@@ -206,47 +230,38 @@ impl Pool {
     async fn sweep(&self, site: &Site) -> Result<()> {
         let inventory = in_time("list its machines", site.provider.list()).await?;
         let logs: Vec<_> = std::fs::read_dir(self.settings.data.join("builds"))?.collect::<Result<_, _>>()?;
-        let may_remove_shared = site.preparing.try_write();
         let (snapshots, benches) = self.store.machines().await?;
-
-        let (mut known, pinned): (HashSet<_>, HashSet<_>) =
-            benches.iter().map(|bench| (bench.id, bench.snapshot)).unzip();
+        let mut known: HashSet<_> = benches.iter().map(|bench| bench.id).collect();
         let strays = self.find_strays(site, &inventory, &known).await?;
         known.extend(&strays);
-        let in_use = |snapshot: &&Snapshot| {
-            pinned.contains(&snapshot.id) || !matches!(snapshot.state, SnapshotState::Failed | SnapshotState::Retired)
-        };
-        let used: Vec<_> = snapshots.iter().filter(in_use).filter(|snapshot| snapshot.provider == site.name).collect();
-        let origins = used.iter().filter(|snapshot| snapshot.origin.is_some()).map(|snapshot| origin_of(snapshot));
-        let needed: HashSet<_> =
-            origins.collect::<Result<Vec<_>>>()?.into_iter().flat_map(|origin| origin.parts).collect();
+        let used = site.in_use(&snapshots, &benches);
 
         let mut failure = None;
         for &bench in inventory.machines.iter().filter(|bench| !known.contains(bench)) {
             info!(provider = site.name, %bench, "destroying a machine that has no record");
             failure = failure.or(in_time("destroy a machine", site.provider.destroy(bench)).await.err());
         }
-        let mut leaked: Vec<_> = inventory
-            .parts
-            .iter()
-            .filter(|part| match part.owner() {
-                Owner::Bench(bench) => !known.contains(&bench),
-                // Nothing says what a stray is made from.
-                _ if !strays.is_empty() => false,
-                Owner::Snapshot(id) => used.iter().all(|snapshot| snapshot.id != id),
-                Owner::Shared => may_remove_shared.is_ok() && !needed.contains(&part.name),
-            })
-            .collect();
+        let leaked = inventory.parts.iter().filter(|part| match part.owner() {
+            Owner::Bench(bench) => !known.contains(&bench),
+            // Nothing says what a stray is made from.
+            Owner::Snapshot(id) => strays.is_empty() && used.iter().all(|snapshot| snapshot.id != id),
+            Owner::Shared => false,
+        });
+        failure = failure.or(site.remove_all(leaked.collect()).await.err());
         // What is built on an image goes before the image.
-        leaked.sort_by_key(|part| part.owner() == Owner::Shared);
-        for part in leaked {
-            tracing::debug!(provider = site.name, part = part.name, "removing what nothing uses");
-            failure = failure.or(in_time("remove a part", site.provider.remove(part)).await.err());
+        if strays.is_empty() && !unused_images(&inventory.parts, &used)?.is_empty() {
+            failure = failure.or(self.sweep_images(site, &inventory.parts).await.err());
         }
-        drop(may_remove_shared);
         let logged = self.wanted_logs(&snapshots).await?;
         logs.iter().map(|log| log.path()).filter(|log| !logged.contains(log)).try_for_each(|log| remove_file(&log))?;
         self.images.sweep().await?;
         failure.map_or(Ok(()), Err)
+    }
+
+    /// Apart from the rest of the sweep, because every build on the provider waits for it.
+    async fn sweep_images(&self, site: &Site, parts: &[Part]) -> Result<()> {
+        let Ok(_alone) = site.preparing.try_write() else { return Ok(()) };
+        let (snapshots, benches) = self.store.machines().await?;
+        site.remove_all(unused_images(parts, &site.in_use(&snapshots, &benches))?).await
     }
 }

@@ -4,6 +4,7 @@
 mod accounts;
 mod audit;
 mod benches;
+mod clock;
 mod columns;
 mod copy;
 mod grace;
@@ -31,6 +32,8 @@ mod test_results;
 #[cfg(test)]
 mod tests;
 mod tokens;
+#[cfg(test)]
+pub mod turnstile;
 mod usage;
 
 use std::io;
@@ -74,7 +77,7 @@ pub fn is_outage(error: &anyhow::Error) -> bool {
         }),
         _ => false,
     }) || error.is::<Outage>()
-|| is_full_disk(error)
+        || is_full_disk(error)
 }
 
 pub fn is_full_disk(error: &anyhow::Error) -> bool {

@@ -83,7 +83,7 @@ impl Roster {
             installation::id(&mut connection).await
         };
         open.await.with_context(|| database.cannot_open())?;
-Ok(Roster { database, connection: None })
+        Ok(Roster { database, connection: None })
     }
 
     /// A connection whose work failed or was given up is not used again.
@@ -118,7 +118,8 @@ Ok(Roster { database, connection: None })
 
     pub async fn look(&mut self) -> Result<Roll> {
         self.with(async |connection| {
-            let lead = "SELECT leader.*, id AS installation, (SELECT lab_commit FROM followed_lab) FROM leader, installation";
+            let lead =
+                "SELECT leader.*, id AS installation, (SELECT lab_commit FROM followed_lab) FROM leader, installation";
             let lead = query_as(lead).fetch_one(&mut *connection).await?;
             let servers = "SELECT about FROM servers WHERE seen_at > now() - interval '7s' ORDER BY id";
             let servers: Vec<String> = query_scalar(servers).fetch_all(&mut *connection).await?;

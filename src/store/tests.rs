@@ -370,11 +370,11 @@ async fn after_a_restore_only_what_was_there_then_is_a_stray() -> Result<()> {
     let (_dir, store) = Store::for_test().await;
     let (_, benches) = warm(&store, 2).await?;
     let kept = open(&store, wish("kept", 1)).await?;
-store.installation().await?;
-store.mark_restored().await?;
-assert!(store.lease(kept.id).await?.unwrap().deadline > kept.deadline);
-store.claim_provider("added", "host").await?;
-assert_eq!(store.strays("added", &[benches[1]].into()).await?.len(), 1);
+    store.installation().await?;
+    store.mark_restored().await?;
+    assert!(store.lease(kept.id).await?.unwrap().deadline > kept.deadline);
+    store.claim_provider("added", "host").await?;
+    assert_eq!(store.strays("added", &[benches[1]].into()).await?.len(), 1);
     assert_eq!(Vec::from_iter(store.machines().await?.1.iter().map(|bench| bench.id)), benches[..1]);
     let (then, later) = (BTreeSet::from([benches[1]]), BTreeSet::from([benches[1], BenchId::random()]));
     assert_eq!([store.strays("here", &then).await?, store.strays("here", &later).await?], [then.clone(), then]);

@@ -133,6 +133,8 @@ struct Stock<'a> {
     count: u32,
     /// Those of them that are being destroyed, and whose place nobody is promised.
     leaving: u32,
+    /// The snapshot of each bench that resists destruction.
+    stuck: Vec<&'a Snapshot>,
     leased: u32,
     /// Slots of those who wait that this plan has looked at.
     promised: u32,
@@ -150,13 +152,19 @@ struct Stock<'a> {
 
 impl Stock<'_> {
     fn at_max(&self, role: &str, build: &Build) -> String {
-        format!("role {role} is at its `max` of {}, with {} leased", build.pool.max.unwrap_or_default(), self.leased)
+        let (max, leased) = (build.pool.max.unwrap_or_default(), self.leased);
+        let stuck = match self.stuck.len() {
+            0 => String::new(),
+            count => format!(" and {count} that resist being destroyed; `benchyard benches` says why"),
+        };
+        format!("role {role} is at its `max` of {max}, with {leased} leased{stuck}")
     }
 }
 
 struct Planner<'a> {
     world: &'a World<'a>,
-    stocks: HashMap<&'a str, Stock<'a>>,
+    /// Ordered, so that the same world gives the same plan.
+    stocks: BTreeMap<&'a str, Stock<'a>>,
     ledgers: HashMap<&'a str, Ledger>,
     plan: Plan,
 }
@@ -181,7 +189,7 @@ impl<'a> Planner<'a> {
             .sites
             .iter()
             .filter_map(|(name, offer)| Some((name.as_str(), Ledger::new(offer.as_ref().ok()?.capacity))));
-        let mut planner = Planner { world, stocks: HashMap::new(), ledgers: ledgers.collect(), plan: Plan::default() };
+        let mut planner = Planner { world, stocks: BTreeMap::new(), ledgers: ledgers.collect(), plan: Plan::default() };
         for snapshot in world.snapshots.iter().filter(|snapshot| snapshot.state != SnapshotState::Retired) {
             planner.stock(&snapshot.role).snapshots.push(snapshot);
         }
@@ -229,7 +237,8 @@ impl<'a> Planner<'a> {
         match bench.state {
             _ if bench.parked => {}
             BenchState::Leased => stock.leased += 1,
-            BenchState::Destroying => stock.leaving += u32::from(leaving),
+            BenchState::Destroying if leaving => stock.leaving += 1,
+            BenchState::Destroying => stock.stuck.push(snapshot),
             _ if !wanted => {
                 leaving = true;
                 self.plan.actions.push(Action::Discard(bench.id, bench.state));

@@ -113,7 +113,7 @@ pub(super) async fn serve(
         }
     };
     let installation = seat.rolls().borrow().lead.installation;
-let first_try = seat.try_lead().await.unwrap_or_default();
+    let first_try = seat.try_lead().await.unwrap_or_default();
     let (peers, own) = (Peers::new(process.folder.server, seat.rolls())?, process.providers(installation));
     let (reached, (publish, leads)) = (seat.providers().to_vec(), watch::channel(None));
     let front = Front {
@@ -149,7 +149,8 @@ let first_try = seat.try_lead().await.unwrap_or_default();
                 process.announce(installation);
             }
             store.writer_hangs().await;
-anyhow::Ok("the database hung") };
+            anyhow::Ok("the database hung")
+        };
         let ended = tokio::select! {
             why = seat.keep(&term) => why,
             why = lead => why,
