@@ -64,13 +64,10 @@ fn a_stepped_clock_ends_no_lease_and_no_run() {
     let witness = Witness::start(&yard, "r");
     let expiry = || yard.get("leases/mine")["expires_at"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
     let at_first = expiry();
-    for (step, hours) in [("+48h", 48), ("-48h", -48)] {
+    for (step, noticed) in [("+48h", "the clock has jumped ahead"), ("-48h", "the clock has been set back")] {
         fs::write(&offset, step).unwrap();
-        until(
-            "the step noticed",
-            || expiry().duration_since(at_first).as_mins(),
-            |moved| (moved - 60 * hours).abs() < 2,
-        );
+        until("the step noticed", || yard.server_log(), |log| log.contains(noticed));
+        until("the lease follow", || expiry().duration_since(at_first).as_mins(), |moved| (moved - 48 * 60).abs() < 2);
         yard.by("run r -- mkdir /used").exits(0);
         yard.sh("mine", "true").exits(0);
     }

@@ -105,6 +105,19 @@ impl Soak {
         self.yard.by(&format!("run {role} -- mkdir /used")).exits(0);
     }
 
+    fn takes_over(&self, fault: &str, other: usize) {
+        let are_up = |all: &serde_json::Value| {
+            all.as_array().unwrap().iter().all(|one| one["name"] == "here" || one["error"].is_null())
+        };
+        recovers(&format!("{fault}: until a new run has passed"), || {
+            recovers(&format!("{fault}: until the other has its providers"), || {
+                self.servers[other].await_lead();
+                until("its providers", || self.yard.get("providers"), are_up);
+            });
+            self.serves("box");
+        });
+    }
+
     /// With a run on each of these roles throughout.
     fn witnessed(&mut self, roles: &[&str], fault: impl FnOnce(&mut Soak, usize, usize)) {
         let (leader, other) = self.sides();
@@ -128,16 +141,14 @@ impl Soak {
         for _ in 0..2 {
             self.witnessed(&["vm", "box", "pod", "far"], |soak, leader, other| {
                 soak.servers[leader].kill();
-                recovers("The leader is killed", || soak.serves("box"));
-                assert!(soak.servers[other].leads());
+                soak.takes_over("The leader is killed", other);
                 soak.servers[leader].restart(&mut soak.yard);
             });
         }
         for _ in 0..2 {
             self.witnessed(&["vm", "box", "pod", "far"], |soak, leader, other| {
                 soak.servers[leader].process().signal(Signal::STOP);
-                recovers("The leader is frozen", || soak.serves("box"));
-                assert!(soak.servers[other].leads());
+                soak.takes_over("The leader is frozen", other);
                 soak.servers[leader].process().signal(Signal::CONT);
                 until("it stand by", || soak.servers[leader].leads(), |leads| !leads);
             });
