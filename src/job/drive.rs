@@ -168,6 +168,7 @@ impl Driver<'_> {
             }
             tokio::time::sleep(Duration::from_secs(2)).await;
         };
+        finished.as_ref().inspect(|run| pool.store.events().finished(run.state));
         info!(run = %run.id, ?state, status, reason, "finished");
         run.job.as_ref().inspect(|job| self.runs.turns.fire(job));
         match self.runs.lease_of(finished.as_ref().unwrap_or(run)).await {

@@ -53,6 +53,7 @@ pub(super) struct Tally {
     last_look: Mutex<Option<(Moment, u32)>>,
     /// Held alone while counts move from memory to rows, so that a reader sees each once.
     moving: tokio::sync::RwLock<()>,
+    pub events: super::Events,
 }
 
 impl Tally {
@@ -61,6 +62,7 @@ impl Tally {
     }
 
     pub fn granted(&self, now: Moment, waited: Duration, warm_hit: bool) {
+        self.events.granted(waited, warm_hit);
         let wait = waited.as_micros() as i64;
         let counts = Counts {
             granted: 1,

@@ -132,6 +132,12 @@ impl Routes {
         self
     }
 
+    /// Neither a page nor a part of the API.
+    pub fn plain(self, need: Need, path: &'static str, handler: MethodRouter<App>) -> Routes {
+        let handler = self.guarded(Rule { need, action: None, is_page: false }, handler);
+        self.open(path, handler)
+    }
+
     /// Neither a page nor a part of the API, and open to anyone.
     pub fn open(mut self, path: &'static str, handler: MethodRouter<App>) -> Routes {
         self.others = self.others.route(path, handler);

@@ -11,6 +11,7 @@ pub mod files;
 mod guard;
 pub mod jobs;
 pub mod leases;
+mod metrics;
 pub mod outbox;
 mod pages;
 pub mod pools;
@@ -74,6 +75,7 @@ fn router(app: App) -> Router {
         files::routes,
         jobs::routes,
         leases::routes,
+        metrics::routes,
         outbox::routes,
         pages::routes,
         pools::routes,

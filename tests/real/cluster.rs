@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use serde_json::{Value, json};
 
-use crate::support::{Ran, run, source};
+use crate::support::{Ran, program, run, source};
 
 pub struct Cluster(tempfile::TempDir);
 
 fn programs() -> PathBuf {
-    PathBuf::from(std::env::var_os("BENCHYARD_PROGRAMS").expect("run scripts/test")).join("kubernetes/bin")
+    program("kubernetes/bin")
 }
 
 impl Cluster {

@@ -39,9 +39,13 @@ pub struct GitHost {
 
 impl GitHost {
     pub fn start() -> GitHost {
+        GitHost::at("127.0.0.1")
+    }
+
+    pub fn at(address: &str) -> GitHost {
         let (root, record) = (tempfile::tempdir().unwrap(), Arc::<Mutex<Record>>::default());
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-        let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+        let listener = runtime.block_on(tokio::net::TcpListener::bind((address, 0))).unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
         let router = axum::Router::new().fallback(answer).with_state((root.path().to_owned(), record.clone()));

@@ -94,6 +94,7 @@ fn every_route_is_walked_as_each_kind_of_user() {
     routes.extend(
         document["x-pages"].as_array().unwrap().iter().map(|page| ("GET".into(), page[0].as_str().unwrap().into())),
     );
+    routes.insert(("GET".into(), "/metrics".into()));
     assert!(routes.len() > 80);
     // Last, as it ends the sessions.
     let sign_out = routes.take(&("DELETE".into(), "/api/v1/session".into()));
@@ -130,7 +131,7 @@ fn every_route_is_walked_as_each_kind_of_user() {
         let nothing = fill("none", "r-000000000000");
         let status = |client: &Client| client.send(&method, &nothing, Some(json!([[]]))).status;
 
-        let unknown = if path.starts_with("/api") { 401 } else { 303 };
+        let unknown = if path.starts_with("/api") || path == "/metrics" { 401 } else { 303 };
         for client in [&stranger, &bearer(&yard, "by_wrong"), &stranger.on_our_page().with("Cookie: benchyard=00")] {
             assert_eq!(status(client), unknown, "{route}");
         }

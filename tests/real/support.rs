@@ -17,6 +17,11 @@ pub fn fixture(path: &str) -> String {
     format!("{}/{path}", std::env::var("BENCHYARD_FIXTURES").unwrap())
 }
 
+/// One that `scripts/install` got from conda-forge.
+pub fn program(path: &str) -> std::path::PathBuf {
+    std::path::Path::new(&std::env::var_os("BENCHYARD_PROGRAMS").expect("run scripts/test")).join(path)
+}
+
 /// A file of the checkout.
 pub fn source(path: &str) -> std::path::PathBuf {
     std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
