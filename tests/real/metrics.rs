@@ -42,7 +42,6 @@ fn the_example_alerts_fire_when_they_should() {
 fn the_metrics_follow_what_happens_and_are_those_of_the_alerts_and_the_manual() {
     let settings = json!({
         "smtp": { "host": "127.0.0.1", "port": 1, "tls": "none", "from": "yard@example.com" },
-        "notify": { "qa": { "kind": "mail", "to": ["qa@example.com"] } },
     });
     let lab = [("roles/r.yaml", &*tiny("pool: { warm: 1, max: 1 }")), ("roles/bad.yaml", "image: nowhere")];
     let yard = Yard::with(Flavour::Podman, settings, &lab);
@@ -66,6 +65,8 @@ fn the_metrics_follow_what_happens_and_are_those_of_the_alerts_and_the_manual() 
         (r#"runs_finished_total{verdict="failed"}"#, 0.0),
         ("lab_fetch_failing", 0.0),
         ("lab_problems", 1.0),
+        // The mail to whoever broke the role, which no server takes.
+        (r#"outbox_messages{state="waiting"}"#, 1.0),
     ]);
 
     let first = yard.background("run r -- GATE");
@@ -95,9 +96,8 @@ fn the_metrics_follow_what_happens_and_are_those_of_the_alerts_and_the_manual() 
     yard.git("rm -q roles/bad.yaml");
     yard.push(&[]);
     until("no series of a deleted role", scrape, |text| !text.contains("\"bad\""));
-    assert_eq!(yard.request("POST", "/api/v1/destinations/qa/test", &yard.token(), None).0, 201);
     fs::rename(yard.path("lab"), yard.path("gone")).unwrap();
-    let all = shows(&[("lab_fetch_failing", 1.0), (r#"outbox_messages{state="waiting"}"#, 1.0)]);
+    let all = shows(&[("lab_fetch_failing", 1.0)]);
     for (less, more) in
         [("benchyard_data_free_bytes", "benchyard_data_size_bytes"), ("process_open_fds", "process_max_fds")]
     {

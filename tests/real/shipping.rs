@@ -124,7 +124,7 @@ impl Host for Yard {
 }
 
 #[test]
-fn the_deb_serves_undersystemd_and_keeps_benches_and_data() {
+fn the_deb_serves_under_systemd_and_keeps_benches_and_data() {
     Booted::with("deb").0.live_through(INSTALL_DEB, INSTALL_DEB, "apt-get purge --yes benchyard");
 }
 

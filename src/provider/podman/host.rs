@@ -18,6 +18,8 @@ pub struct Host {
     pub runs_systemd: bool,
     pub limits_cpus: bool,
     pub limits_memory: bool,
+    /// Podman limits processes by default, and fails where cgroups can't.
+    pub lacks_pids: bool,
     pub outbound: Outbound,
     /// Instead of Podman's default runtime.
     pub needs_runc: bool,
@@ -132,6 +134,7 @@ impl Host {
             runs_systemd: has_cgroups,
             limits_cpus: controls("cpu"),
             limits_memory: controls("memory"),
+            lacks_pids: has_cgroups && !controls("pids"),
             outbound,
             needs_runc,
             agent,

@@ -168,6 +168,7 @@ impl Provider for Podman {
         for (name, resource, most) in [("nofile", Resource::Nofile, 1 << 20), ("nproc", Resource::Nproc, pid_max)] {
             run.arg(format!("--ulimit={name}={0}:{0}", getrlimit(resource).maximum.unwrap_or(most).min(most)));
         }
+        run.args(host.lacks_pids.then_some("--pids-limit=-1"));
         if host.limits_cpus {
             run.arg(format!("--cpus={}", machine.size.cpus.min(host.cpus)));
         }
