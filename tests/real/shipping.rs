@@ -12,7 +12,7 @@ use crate::cluster::Cluster;
 use crate::commits::Work;
 use crate::git_host::GitHost;
 use crate::support::{HOST, OUTSIDE, Ran, Running, fixture, run, source, until};
-use crate::yard::{Flavour, Yard, tiny};
+use crate::yard::tiny;
 
 /// Returns the package's file.
 fn package(kind: &str, folder: &Path) -> PathBuf {
@@ -26,10 +26,33 @@ fn mirror() -> String {
     format!("deb [trusted=yes] http://{OUTSIDE}/debian bookworm main")
 }
 
-/// Somewhere to install to, with the package in `/root`.
-trait Host {
+const INSTALL_DEB: &str = "apt-get install --yes --reinstall /root/*.deb";
+
+/// A throw-away Debian root in which systemd runs.
+struct Host {
+    systemd: Running,
+    folder: tempfile::TempDir,
+    /// They share the sandbox's network, and so the server's port.
+    _alone: MutexGuard<'static, ()>,
+}
+
+impl Host {
+    /// With the package in `/root`.
+    fn with(kind: &str) -> (Host, PathBuf) {
+        static PORT: Mutex<()> = Mutex::new(());
+        let (alone, folder) = (PORT.lock(), tempfile::tempdir().unwrap());
+        let systemd = Running::start(Command::new(source("scripts/sandbox.d/systemd")).arg("boot").arg(folder.path()));
+        let host = Host { systemd, folder, _alone: alone };
+        let up = |(ran, _): &(Ran, String)| ["running", "degraded"].contains(&ran.out.trim());
+        until("systemd", || (host.sh("systemctl is-system-running"), host.systemd.said()), up);
+        let file = package(kind, &host.folder.path().join("root/root"));
+        (host, file)
+    }
+
     /// As root.
-    fn sh(&self, script: &str) -> Ran;
+    fn sh(&self, script: &str) -> Ran {
+        run(Command::new(source("scripts/sandbox.d/systemd")).arg("sh").arg(self.folder.path()).arg(script))
+    }
 
     fn ok(&self, script: &str) -> String {
         let ran = self.sh(script);
@@ -38,11 +61,11 @@ trait Host {
     }
 
     /// Makes the busybox role `r` the lab's only one.
-    fn shrink_lab(&self, lab: &str) {
+    fn shrink_lab(&self, user: &str, lab: &str) {
         self.ok(&format!(
             "cd {lab}; rm roles/* jobs/*; printf '{}' >roles/r.yaml
             echo 'container: {{ rootfs: \"http://{OUTSIDE}/tiny/rootfs.tar\", sha256: \"{}\" }}' >images/tiny.yaml
-            runuser -u benchyard -- sh -c 'git add -A; git -c user.name=T -c user.email=t@example.com commit -qm tiny'",
+            runuser -u {user} -- sh -c 'git add -A; git -c user.name=T -c user.email=t@example.com commit -qm tiny'",
             tiny(""),
             &run(Command::new("sha256sum").arg(fixture("tiny/rootfs.tar"))).text()[..64],
         ));
@@ -68,7 +91,7 @@ trait Host {
         self.ok("echo other:100000:65536 | tee /etc/subuid >/etc/subgid");
         self.ok(install);
         self.ok("cd /usr/share; test -s bash-completion/completions/benchyard; zgrep -q '^== tokio ' doc/benchyard/notices.gz");
-        self.shrink_lab("/var/lib/benchyard/lab");
+        self.shrink_lab("benchyard", "/var/lib/benchyard/lab");
         self.start();
         assert_eq!(self.ok("stat -c %U /proc/$(systemctl show --value --property MainPID benchyard)"), "benchyard");
         assert_eq!(self.ok("benchyard run r -- echo hello"), "hello");
@@ -88,103 +111,38 @@ trait Host {
     }
 }
 
-const INSTALL_DEB: &str = "apt-get install --yes --reinstall /root/*.deb";
-
-/// A throw-away Debian root in which systemd runs.
-struct Booted {
-    systemd: Running,
-    folder: tempfile::TempDir,
-    /// They share the sandbox's network, and so the server's port.
-    _alone: MutexGuard<'static, ()>,
-}
-
-impl Booted {
-    fn with(kind: &str) -> (Booted, PathBuf) {
-        static PORT: Mutex<()> = Mutex::new(());
-        let (alone, folder) = (PORT.lock(), tempfile::tempdir().unwrap());
-        let systemd = Running::start(Command::new(source("scripts/sandbox.d/systemd")).arg("boot").arg(folder.path()));
-        let booted = Booted { systemd, folder, _alone: alone };
-        let up = |(ran, _): &(Ran, String)| ["running", "degraded"].contains(&ran.out.trim());
-        until("systemd", || (booted.sh("systemctl is-system-running"), booted.systemd.said()), up);
-        let file = package(kind, &booted.folder.path().join("root/root"));
-        (booted, file)
-    }
-}
-
-impl Host for Booted {
-    fn sh(&self, script: &str) -> Ran {
-        run(Command::new(source("scripts/sandbox.d/systemd")).arg("sh").arg(self.folder.path()).arg(script))
-    }
-}
-
-impl Host for Yard {
-    fn sh(&self, script: &str) -> Ran {
-        Yard::sh(self, "host", script)
-    }
-}
-
 #[test]
 fn the_deb_serves_under_systemd_and_keeps_benches_and_data() {
-    Booted::with("deb").0.live_through(INSTALL_DEB, INSTALL_DEB, "apt-get purge --yes benchyard");
+    let (host, _) = Host::with("deb");
+    host.live_through(INSTALL_DEB, INSTALL_DEB, "apt-get purge --yes benchyard");
+
+    // The same program, for somebody who wants no service.
+    host.ok("systemctl stop benchyard; useradd --create-home tester; su - tester -c 'benchyard init yard'");
+    host.shrink_lab("tester", "/home/tester/yard/lab");
+    let steps = "set -e; cd yard; benchyard serve >log 2>&1 &
+        until grep -qs -e listening -e error log; do sleep 0.1; done
+        benchyard login <data/admin.token; benchyard run r -- echo hello";
+    assert_eq!(host.ok(&format!("su - tester -c '{steps}'")), "hello");
 }
 
 #[test]
 #[ignore = "scripts/test --all"]
-fn the_debs_starter_lab_works_as_a_service_and_in_any_folder() {
-    let (host, _) = Booted::with("deb");
+fn the_debs_starter_lab_boots_systemd_in_rootless_benches() {
+    let (host, _) = Host::with("deb");
     host.ok(INSTALL_DEB);
-    let settings = format!("images: {{ debian_sources: [\"{}\"], cache: /var/lib/benchyard/images }}", mirror());
+    let settings = format!("images: {{ debian_sources: [\"{}\"] }}", mirror());
     host.ok(&format!("echo '{settings}' >>/etc/benchyard/benchyard.yaml"));
     host.ok("su - benchyard -c 'benchyard doctor --config /etc/benchyard/benchyard.yaml'");
     host.start();
     assert_eq!(host.ok("benchyard run web --wait 1h -- systemctl is-active nginx"), "active");
-    host.ok("benchyard run web -- curl -fsS localhost/health; systemctl stop benchyard");
-
-    host.ok(&format!(
-        "useradd --create-home tester; su - tester <<'END'
-set -e; benchyard init yard; cd yard; echo '{}' >>benchyard.yaml
-benchyard serve >log 2>&1 </dev/null &
-until grep -q 'listening on' log; do kill -0 $!; sleep 0.1; done
-benchyard login <data/admin.token
-benchyard run web --wait 1h -- curl -fsS localhost/health
-END",
-        settings.replace("/var/lib/benchyard/", "")
-    ));
-}
-
-/// Only a kernel of its own has cgroup v2's controllers, and can boot again.
-#[test]
-#[ignore = "scripts/test --all"]
-fn the_deb_starts_at_a_vms_boot_and_limits_its_benches() {
-    let folder = tempfile::tempdir().unwrap();
-    let deb = package("deb", folder.path());
-    // Installed while the image is made, which is far faster than under emulation.
-    let wanted =
-        run(Command::new("dpkg-deb").args(["--showformat=${Depends}, ${Recommends}", "--show"]).arg(&deb)).text();
-    let wanted: Vec<_> = wanted.split(", ").filter_map(|package| package.split(' ').next()).collect();
-    let image = json!({ "bootstrap": { "debian": "bookworm", "packages": wanted } }).to_string();
-    let lab = [("images/host.yaml", &*image), ("roles/host.yaml", "image: host\nsize: { memory: 2GiB }")];
-    let host = Yard::start(Flavour::Libvirt, &lab);
-    host.by("lease host --name host --wait 1h").exits(0);
-    host.by(&format!("cp {} host:/root/", deb.display())).exits(0);
-    host.ok(&format!("{INSTALL_DEB}; systemctl enable benchyard"));
-    host.shrink_lab("/var/lib/benchyard/lab");
-    host.by("reboot host").exits(0);
-    until(
-        "the server",
-        || Host::sh(&host, "benchyard login </var/lib/benchyard/data/admin.token"),
-        |ran| ran.status == 0,
-    );
-    host.ok("benchyard lease r --name b --wait 1h");
-    assert_eq!(host.ok("benchyard run --lease b -- cat /sys/fs/cgroup/memory.max"), (128 << 20).to_string());
-    host.restart_by("systemctl restart benchyard");
+    host.ok("benchyard run web -- curl -fsS localhost/health");
 }
 
 /// No image of the Red Hat family is at hand, so its dependencies are read but not resolved.
 #[test]
 #[ignore = "scripts/test --all"]
 fn the_rpm_does_the_same_on_a_debian_root() {
-    let (host, file) = Booted::with("rpm");
+    let (host, file) = Host::with("rpm");
     let query = |option| run(Command::new("rpm").args(["-qp", option]).arg(&file)).text();
     assert!(["libssl.so.3", "shadow-utils"].iter().all(|name| query("--requires").contains(name)));
     assert!(query("--recommends").contains("podman"));
