@@ -47,7 +47,7 @@ spec:
           # The first fetch of the lab, or an upgrade of the database, may take minutes.
           startupProbe: { httpGet: { path: /healthz, port: http }, periodSeconds: 2, failureThreshold: 300 }
           livenessProbe: { httpGet: { path: /healthz, port: http }, timeoutSeconds: 5, failureThreshold: 6 }
-          readinessProbe: { httpGet: { path: /healthz, port: http }, timeoutSeconds: 5, periodSeconds: 5 }
+          readinessProbe: { httpGet: { path: /readyz, port: http }, timeoutSeconds: 5, periodSeconds: 5 }
           resources:
             requests: { cpu: 100m, memory: 256Mi }
             limits: { memory: 2Gi }
