@@ -229,6 +229,8 @@ async fn runs_take_turns_and_keep_their_tests() -> Result<()> {
     );
     tx.commit().await?;
     store.pin_cause(&first, "b").await?;
+    let backlog = store.backlog().await?;
+    assert_eq!((backlog.queued_runs, backlog.oldest_lease), (2, None));
     assert!(store.is_queued("j", "l").await? && store.runs_ahead(&second).await? == 1);
     assert!(
         !store.admit(&second, Some(1), &wish("a", 1), &terms).await?
