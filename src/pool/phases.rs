@@ -83,8 +83,10 @@ impl Pool {
             Phase::Joining => {
                 // A reset may have taken it out of its lease meanwhile.
                 let Some(lease) = self.store.find_lease(&bench.to_string()).await? else { return Ok(()) };
-                self.store.lose_lease(lease.id, &format!("its benches could not be connected: {note}")).await?;
-                self.ended(&lease);
+                let why = format!("its benches could not be connected: {note}");
+                if self.store.lose_lease(lease.id, bench, &why).await? {
+                    self.ended(&lease);
+                }
             }
             _ if error.is::<Stopped>() => self.stopped(site, bench, phase, &note).await?,
             Phase::Booting if site.provider.cannot_stop().is_none() => {

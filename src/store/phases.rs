@@ -70,13 +70,19 @@ impl Store {
         Ok(tx.commit().await?)
     }
 
-    /// Ends a lease that could not be made whole.
-    pub async fn lose_lease(&self, id: LeaseId, why: &str) -> Result<()> {
+    /// Ends a lease that `bench` could not join. False if a reset has taken that out of it meanwhile.
+    pub async fn lose_lease(&self, id: LeaseId, bench: BenchId, why: &str) -> Result<bool> {
         let mut tx = self.begin().await?;
-        let end = query("UPDATE leases SET state = 'lost', error = $2 WHERE id = $1 AND state = 'active'");
-        end.bind(id).bind(why).execute(&mut *tx).await?;
+        let end = query(
+            "UPDATE leases SET state = 'lost', error = $2 WHERE id = $1 AND state = 'active'
+             AND EXISTS (SELECT 1 FROM slots WHERE lease = $1 AND bench = $3)",
+        );
+        if end.bind(id).bind(why).bind(bench).execute(&mut *tx).await?.rows_affected() == 0 {
+            return Ok(false);
+        }
         leases::give_up_benches(&mut tx, id).await?;
-        Ok(tx.commit().await?)
+        tx.commit().await?;
+        Ok(true)
     }
 
     /// Dooms a bench and opens its slot. False if the lease is over, or its benches are being

@@ -12,7 +12,7 @@ use crate::ids::{BenchId, LeaseId};
 use crate::pool::LeaseRequest;
 use crate::pool::site::{DEADLINE, origin_of};
 use crate::provider::Provider;
-use crate::store::{BenchState, Holder, Lease, LeaseState, Slot, SnapshotState};
+use crate::store::{BenchState, Holder, Lease, LeaseState, Phase, Slot, SnapshotState};
 
 impl Yard {
     pub async fn lease(&mut self, asked: LeaseRequest) -> Result<LeaseId> {
@@ -72,9 +72,7 @@ impl Yard {
     async fn serve_all(&mut self) -> Result<()> {
         // A reset or a power-on waits for as long as its lease lasts, perhaps for what another such holds.
         let is_served = |lease: &&Lease| {
-            let changes = |slot: &Slot| {
-                !slot.is_settled() && slot.phase.is_some_and(|phase| phase != crate::store::Phase::Waiting)
-            };
+            let changes = |slot: &Slot| !slot.is_settled() && slot.phase.is_some_and(|phase| phase != Phase::Waiting);
             lease.state == LeaseState::Active && !lease.slots.iter().any(changes)
         };
         while !self.view.leases.is_empty() {
@@ -100,7 +98,8 @@ impl Yard {
     async fn is_in_order(&self) -> Result<()> {
         let (view, pool) = (&self.view, self.pool());
         for bench in view.benches.iter().filter(|bench| bench.state != BenchState::Leased) {
-            ensure!(bench.state == BenchState::Warm && self.runs(bench.id), "bench {} is {:?}", bench.id, bench.state);
+            let well = self.hosts.iter().any(|host| host.machines.is_well(bench.id));
+            ensure!(bench.state == BenchState::Warm && well, "bench {} is {:?}", bench.id, bench.state);
         }
         for (role, _, warm, _) in ROLES {
             let found = view.of_role(role).filter(|bench| bench.state == BenchState::Warm).count();

@@ -15,7 +15,7 @@ use crate::ids::{BenchId, LeaseId};
 use crate::moment::Moment;
 use crate::pool::LeaseRequest;
 use crate::provider::Provider;
-use crate::store::{BenchState, LeaseFate, LeaseState, Run, RunState};
+use crate::store::{BenchState, LeaseFate, LeaseState, Phase, Run, RunState};
 
 const WEB: usize = 0;
 const TOOL: usize = 2;
@@ -290,6 +290,34 @@ fn the_end_of_a_wait_and_the_hand_over_race_to_one_outcome() {
             yard.release(lease).await?;
         }
         ensure!(outcomes.len() == 2, "one side always won");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_failed_join_does_not_end_a_lease_whose_bench_was_reset_meanwhile() {
+    scenario(async |yard| {
+        let mut joins = [Fate::Fails].into_iter();
+        // The server is held where it asks whether the provider is to blame.
+        yard.rule = Box::new(move |call, _| match call {
+            Call::Ask("join") => joins.next().or(Some(Fate::Succeeds)),
+            Call::Ask("probe") => None,
+            _ => Some(Fate::Succeeds),
+        });
+        let lease = yard.lease(request(&["web", "web"])).await?;
+        let joining = yard.view.benches.iter().find(|bench| bench.phase == Phase::Joining);
+        let bench = joining.context("no join has failed")?.id;
+        yard.memory.reset.insert(lease);
+        yard.begin("reset".into(), async move |pool| pool.store.reset(lease, bench).await).await?;
+        // It finds the bench still in its lease, and writes after the reset.
+        yard.decide(0, Fate::Succeeds).await?;
+        while yard.gates.reads.is_awaited() {
+            yard.gates.reads.admit();
+            yard.step("read".into()).await?;
+        }
+        yard.heal();
+        yard.converge().await?;
+        ensure!(yard.state_of(lease).await? == LeaseState::Active, "the lease was lost");
         Ok(())
     });
 }

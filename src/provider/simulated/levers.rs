@@ -36,6 +36,14 @@ impl Simulated {
         self.agent(bench).is_ok_and(|agent| agent.is_running())
     }
 
+    pub fn is_well(&self, bench: BenchId) -> bool {
+        let ails = |agent: Arc<Agent>| {
+            let state = agent.state.lock();
+            state.sick || state.silent
+        };
+        self.runs(bench) && !self.agent(bench).is_ok_and(ails)
+    }
+
     /// Makes a machine of ours that the server never asked for.
     pub fn plant(&self, bench: BenchId) {
         self.machines.lock().insert(self.context.machine_name(bench), Agent::new("planted"));
