@@ -109,4 +109,12 @@ mod tests {
             assert!(text.parse::<LeaseId>().is_err(), "{text}");
         }
     }
+
+    #[test]
+    fn fuzz_ids() {
+        crate::fuzz::check(&["r-0a1b2c3d4e5z"], |bytes| {
+            let text = String::from_utf8_lossy(bytes);
+            text.parse::<RunId>().inspect(|id| assert_eq!(id.to_string(), text)).is_ok()
+        });
+    }
 }

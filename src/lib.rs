@@ -1,6 +1,10 @@
 //! Benchyard's server and command line. `docs/architecture.md` is the map.
 
+mod bounded;
 pub mod cli;
+#[cfg(test)]
+#[path = "../tests/shared/fuzz.rs"]
+mod fuzz;
 pub mod guest;
 pub mod ids;
 pub mod job;

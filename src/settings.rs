@@ -206,6 +206,8 @@ pub fn certificates(ca: &Path) -> Result<Vec<reqwest::Certificate>> {
     read().with_context(|| format!("cannot read `ca` at {}", ca.display()))
 }
 
+const MAX_SECRET: usize = 1 << 20;
+
 /// Where a secret is; its value never stands in a settings file.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "`{ env: NAME }` or `{ file: PATH }`")]
@@ -221,8 +223,12 @@ impl Secret {
                 std::env::var(name).with_context(|| format!("cannot read the server's variable {name}"))
             }
             (None, Some(path)) => {
-                let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-                Ok(encoding_rs::UTF_8.decode(&bytes).0.trim_end_matches(['\r', '\n']).into())
+                let bytes = crate::bounded::file(path, MAX_SECRET)
+                    .with_context(|| format!("cannot read {}", path.display()))?;
+                let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+                // A secret that is read amiss only shows as somebody else's refusal.
+                ensure!(!malformed && !text.contains('\0'), "{} is not UTF-8 text; save it as UTF-8", path.display());
+                Ok(text.trim_end_matches(['\r', '\n']).into())
             }
             _ => bail!("a secret is written `{{ env: NAME }}` or `{{ file: PATH }}`, one of the two"),
         }
@@ -248,7 +254,7 @@ impl RoleSecret {
 
 impl Settings {
     pub fn load(file: &Path) -> Result<Settings> {
-        let bytes = std::fs::read(file).with_context(|| {
+        let bytes = crate::bounded::file(file, crate::yaml::MAX_BYTES).with_context(|| {
             format!(
                 "cannot read the settings {} (`benchyard init DIR` writes some; name them with --config)",
                 file.display()
@@ -378,5 +384,31 @@ mod tests {
         let settings = settings.unwrap();
         assert_eq!(settings.secret_for("web", "KEY").unwrap(), "hunter2");
         assert!(settings.secret_for("db", "KEY").unwrap_err().to_string().contains("not for role db"));
+    }
+
+    #[test]
+    fn a_secret_file_is_read_exactly_or_not_at_all() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let reveal = |bytes: &[u8]| {
+            std::fs::write(&file, bytes).unwrap();
+            Secret { env: None, file: Some(file.path().into()) }.reveal().map_err(|error| format!("{error:#}"))
+        };
+        assert_eq!(reveal(b"\xff\xfea\0\xe9\0\r\0\n\0").unwrap(), "aé");
+        for (bytes, cause) in
+            [(&b"a\xe9"[..], "not UTF-8"), (b"a\0b\0", "not UTF-8"), (&[b'a'; MAX_SECRET + 1], "than 1MiB")]
+        {
+            assert!(reveal(bytes).unwrap_err().contains(cause));
+        }
+    }
+
+    #[test]
+    fn fuzz_settings() {
+        let sample = "listen: 127.0.0.1:1\npublic_url: https://a.example.com\nlab: { url: ./lab, poll: 30s }\n\
+            providers:\n  a: &a { kind: libvirt, capacity: { cpus: 2, memory: 1GiB }, allow: ['192.0.2.1:80'] }\n  b: *a\n\
+            forges: { c: { kind: gitlab, url: 'https://git.example.com', webhook_secret: { env: K } } }\n\
+            secrets: { K: { file: k, roles: [web] } }\nretention: { logs: { age: 90d, size: 20GiB } }\n";
+        crate::fuzz::check(&[sample], |bytes| {
+            crate::yaml::parse::<Settings>("s", bytes).is_ok_and(|read| read.validate().is_ok())
+        });
     }
 }

@@ -205,4 +205,14 @@ mod tests {
             assert_eq!(text.parse::<Span>().unwrap().to_string(), text);
         }
     }
+
+    #[test]
+    fn fuzz_units() {
+        crate::fuzz::check(&["1.5GiB", "512 m", "2h 30m", "1.5d 250ms"], |bytes| {
+            let text = String::from_utf8_lossy(bytes);
+            let size = text.parse::<ByteSize>().inspect(|size| assert!(size.to_string().parse::<ByteSize>().is_ok()));
+            let span = text.parse::<Span>().inspect(|span| assert!(span.to_string().parse::<Span>().unwrap() <= *span));
+            size.is_ok() || span.is_ok()
+        });
+    }
 }

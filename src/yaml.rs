@@ -7,6 +7,7 @@ pub const MAX_BYTES: usize = 1 << 20;
 const MAX_EVENTS: usize = 100_000;
 const MAX_REPLAYED_EVENTS: usize = 20_000;
 const MAX_DEPTH: usize = 32;
+const MAX_WORD: usize = 128;
 
 /// Lines and columns count from 1.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -131,6 +132,10 @@ pub(crate) fn unknown(what: &str, word: &str, known: &[&str]) -> String {
 
 /// Returns "; did you mean `x`?" for the nearest known word, or nothing if none is near.
 pub fn did_you_mean<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    // Comparing takes the square of the length.
+    if word.len() > MAX_WORD {
+        return String::new();
+    }
     let lower = word.to_lowercase();
     let allowed = (word.len() / 3).clamp(1, 4);
     known

@@ -1,15 +1,19 @@
 //! Files, folders and archives.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, chown};
 use std::path::{Component, Path, PathBuf};
 
-use crate::protocol::{Access, Entry};
+use crate::protocol::{Access, Entry, MAX_LISTED};
 use crate::{Tried, accounts};
 
-const MAX_LISTED: usize = 50_000;
+/// Of one entry's headers, with its long names and its map of holes, which the tar crate holds whole.
+const MAX_HEADERS: u64 = 16 << 20;
+/// Folders are held until the archive ends. This is room for half a million.
+const MAX_FOLDER_HEADERS: u64 = 256 << 20;
 
 /// An [`Access`] in numbers.
 #[derive(Default)]
@@ -169,15 +173,29 @@ pub fn passes_link(folder: &Path, path: &Path) -> bool {
     path.ancestors().filter(|part| part.file_name().is_some()).any(|part| folder.join(part).is_symlink())
 }
 
+/// Fails once it has read its allowance.
+struct Rationed<'a, R>(R, &'a Cell<u64>);
+
+impl<R: Read> Read for Rationed<'_, R> {
+    fn read(&mut self, to: &mut [u8]) -> io::Result<usize> {
+        let read = self.0.read(to)?;
+        let over = || io::Error::other(format!("an entry's headers are over the limit of {} MiB", MAX_HEADERS >> 20));
+        self.1.set(self.1.get().checked_sub(read as u64).ok_or_else(over)?);
+        Ok(read)
+    }
+}
+
 fn unpack_into(archive: &mut impl Read, folder: &Path, single: Option<&str>) -> io::Result<()> {
     fs::create_dir_all(folder)?;
-    let mut entries = tar::Archive::new(&mut *archive);
-    let mut folders = Vec::new();
+    let allowance = Cell::new(MAX_HEADERS);
+    let mut entries = tar::Archive::new(Rationed(&mut *archive, &allowance));
+    let (mut folders, mut held) = (Vec::new(), 0);
     // Where the last file went. Checking a folder costs more than writing a small file, and only
     // another kind of entry can change where it leads.
     let mut checked = None;
     for entry in entries.entries()? {
         let mut entry = entry?;
+        let headers = MAX_HEADERS - allowance.replace(u64::MAX);
         // Whoever asked for one name must not be sent another.
         if let Some(name) = single.filter(|name| *name != ".")
             && !(entry.path()?.starts_with(name)
@@ -195,12 +213,19 @@ fn unpack_into(archive: &mut impl Read, folder: &Path, single: Option<&str>) -> 
         let is_plain = kind.is_file() && path.components().all(|part| matches!(part, Component::Normal(_)));
         let above = path.parent().filter(|_| is_plain).map(Path::to_owned);
         if kind.is_dir() {
+            held += headers;
+            if held > MAX_FOLDER_HEADERS {
+                return Err(io::Error::other("the archive has too many folders; copy it in parts"));
+            }
             folders.push(entry);
         } else if above.is_some() && above == checked {
             entry.unpack(folder.join(&path))?;
         } else {
             checked = entry.unpack_in(folder)?.then_some(above).flatten();
+            // What was left out must not count as the next entry's headers.
+            io::copy(&mut entry, &mut io::sink())?;
         }
+        allowance.set(MAX_HEADERS);
     }
     // Last, and from the inside out, because a folder may be read-only.
     for entry in folders.iter_mut().rev() {
@@ -291,5 +316,17 @@ mod tests {
             assert!(unpack(&archive.into_inner().unwrap()[..], dir.path(), Some("report")).is_err());
             assert!(!dir.path().join(".profile").exists());
         }
+    }
+
+    #[test]
+    fn an_endless_name_is_refused() {
+        let mut header = tar::Header::new_gnu();
+        header.set_entry_type(tar::EntryType::GNULongName);
+        header.set_size(1 << 40);
+        header.set_cksum();
+        let (dir, archive) =
+            (tempfile::tempdir().unwrap(), header.as_bytes().chain(io::repeat(b'a').take(4 * MAX_HEADERS)));
+        let error = unpack(archive, dir.path(), None).unwrap_err();
+        assert!(error.to_string().contains("headers are over the limit"), "{error}");
     }
 }

@@ -12,6 +12,8 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 pub const HEADER: usize = 5;
 pub const MAX_PAYLOAD: usize = 16 << 20;
+/// Of a piece of a body or of output. Many are on their way at once.
+pub const MAX_PIECE: usize = 1 << 20;
 pub const CHUNK: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +59,10 @@ pub fn encode(kind: Kind, payload: &[u8]) -> Bytes {
 }
 
 pub async fn read(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Frame> {
+    read_within(from, MAX_PAYLOAD).await
+}
+
+pub async fn read_within(from: &mut (impl AsyncRead + Unpin), limit: usize) -> io::Result<Frame> {
     use Kind::*;
     let mut header = [0; HEADER];
     from.read_exact(&mut header).await?;
@@ -64,8 +70,8 @@ pub async fn read(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Frame> {
     let kinds = [Message, Stdout, Stderr, Exit, Data, End];
     let kind = *kinds.get(usize::from(kind)).ok_or_else(|| invalid(format!("unknown frame kind {kind}")))?;
     let length = u32::from_be_bytes(length) as usize;
-    if length > MAX_PAYLOAD {
-        return Err(invalid(format!("a frame of {length} bytes is over the limit of {MAX_PAYLOAD}")));
+    if length > limit {
+        return Err(invalid(format!("a frame of {length} bytes is over the limit of {limit}")));
     }
     let mut payload = vec![0; length];
     from.read_exact(&mut payload).await?;
@@ -98,7 +104,7 @@ pub async fn send_body(to: &mut (impl AsyncWrite + Unpin), mut body: impl AsyncR
 /// The pieces of a body; one that is cut short ends in an error.
 pub fn body<R: AsyncRead + Unpin>(from: R) -> impl Stream<Item = io::Result<Bytes>> {
     futures_util::stream::try_unfold(from, |mut from| async move {
-        let frame = read(&mut from).await?;
+        let frame = read_within(&mut from, MAX_PIECE).await?;
         match frame.kind {
             Kind::Data => Ok(Some((frame.payload, from))),
             Kind::End if frame.payload.is_empty() => Ok(None),
@@ -144,5 +150,44 @@ mod tests {
     async fn an_oversized_frame_is_refused_unread() {
         let error = read(&mut &[1, 0xff, 0xff, 0xff, 0xff][..]).await.unwrap_err();
         assert!(error.to_string().contains("over the limit"), "{error}");
+    }
+
+    #[test]
+    fn fuzz_frames() {
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let log = [encode(Kind::Stdout, b"one"), encode(Kind::Exit, br#"{"status":0,"timed_out":false}"#)].concat();
+        let sent = [encode(Kind::Data, b"one"), encode(Kind::Data, b""), encode(Kind::End, b"")].concat();
+        crate::fuzz::check(&[log, sent], |bytes| {
+            let (mut rest, mut again) = (bytes, Vec::new());
+            while let Ok(frame) = runtime.block_on(read(&mut rest)) {
+                _ = frame.json::<crate::protocol::Exit>();
+                again.extend(encode(frame.kind, &frame.payload));
+            }
+            assert!(bytes.starts_with(&again));
+            _ = runtime.block_on(body(bytes).try_collect::<Vec<_>>());
+            again == bytes
+        });
+    }
+
+    /// Only decoded: answering them would run commands here.
+    #[test]
+    fn fuzz_requests() {
+        let samples = [
+            r#"{"Attach":{"id":"p","offset":7,"spec":{"argv":["a"],"env":{"A":"é"},"cwd":null,"user":"u","timeout":{"secs":1,"nanos":2},"mask":["m"],"io":{"Terminal":{"rows":24,"columns":80}}}}}"#,
+            r#"{"Join":{"hosts":[["10.1.0.2",["a"]]],"card":{"mac":"m","address":"10.1.0.2"}}}"#,
+            r#"{"PutFile":{"path":"/a","access":{"owner":"o","group":null,"mode":420}}}"#,
+            r#"{"List":{"root":"/work","globs":["**/{a,b}[0-9]*.xml"]}}"#,
+        ];
+        crate::fuzz::check(&samples, |bytes| {
+            let decode = |payload: Vec<u8>| {
+                Frame { kind: Kind::Message, payload: payload.into() }.json::<crate::protocol::Request>()
+            };
+            let Ok(request) = decode(bytes.into()) else { return false };
+            assert_eq!(format!("{:?}", decode(serde_json::to_vec(&request).unwrap()).unwrap()), format!("{request:?}"));
+            if let crate::protocol::Request::List { globs, .. } = request {
+                globs.iter().for_each(|glob| _ = crate::files::matcher(glob));
+            }
+            true
+        });
     }
 }

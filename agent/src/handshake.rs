@@ -135,4 +135,20 @@ mod tests {
     async fn an_older_epoch_is_refused() {
         assert!(meet(3, 2).await.unwrap_err().to_string().contains("newer server"));
     }
+
+    #[test]
+    fn fuzz_handshake() {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+        let mut sample = b"old\xffbench".to_vec();
+        for (kind, value) in [(HELLO, 1), (START, 0), (WELCOME, VERSION.into())] {
+            runtime.block_on(write(&mut sample, kind, if kind == WELCOME { 8 } else { 7 }, value)).unwrap();
+        }
+        let holds = |bytes: &[u8], kind: u8| bytes.windows(11).any(|mark| mark[..10] == *MAGIC && mark[10] == kind);
+        crate::fuzz::check(&[sample], |bytes| {
+            let greeted = runtime.block_on(greet(&mut &*bytes, &mut Vec::new(), 8, 1)).is_ok();
+            let welcomed = runtime.block_on(welcome(&mut &*bytes, &mut Vec::new(), &1.into())).is_ok();
+            assert!((!greeted || holds(bytes, WELCOME)) && (!welcomed || holds(bytes, START)));
+            greeted && welcomed
+        });
+    }
 }

@@ -6,6 +6,9 @@
 mod accounts;
 pub mod files;
 pub mod frame;
+#[cfg(test)]
+#[path = "../../tests/shared/fuzz.rs"]
+mod fuzz;
 pub mod handshake;
 mod identity;
 mod listen;

@@ -22,6 +22,10 @@ pub const IN_CONTAINER: &str = "/.benchyard/agent";
 pub const SPOOL_BYTES: usize = 16 << 20;
 /// As the offset of input: after all that was sent before.
 pub const APPEND: u64 = u64::MAX;
+/// Of a body that the agent holds whole: a file that is put, or input.
+pub const MAX_BODY: usize = 64 << 20;
+/// The files in one listing.
+pub const MAX_LISTED: usize = 50_000;
 
 pub const MAX_STREAMS: usize = 512;
 

@@ -14,7 +14,7 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use crate::files::{self, Rights};
 use crate::process::Processes;
-use crate::protocol::{Reply, Request, mux_config};
+use crate::protocol::{MAX_BODY, Reply, Request, mux_config};
 use crate::{Tried, frame, handshake, identity, peers};
 
 type Stream = Compat<yamux::Stream>;
@@ -144,6 +144,17 @@ async fn proceed<T>(to: &mut Stream, outcome: io::Result<T>) -> io::Result<T> {
     outcome
 }
 
-async fn whole_body(from: &mut Stream) -> io::Result<Vec<u8>> {
-    frame::body(from).map_ok(Vec::from).try_concat().await
+/// Replies only if it fails.
+async fn whole_body(stream: &mut Stream) -> io::Result<Vec<u8>> {
+    let append = async |mut whole: Vec<u8>, piece: bytes::Bytes| {
+        if whole.len() + piece.len() > MAX_BODY {
+            return Err(io::Error::other(format!("the content is over the limit of {} MiB", MAX_BODY >> 20)));
+        }
+        whole.extend_from_slice(&piece);
+        Ok(whole)
+    };
+    match frame::body(&mut *stream).try_fold(Vec::new(), append).await {
+        Ok(whole) => Ok(whole),
+        failed => proceed(stream, failed).await,
+    }
 }

@@ -275,3 +275,25 @@ fn times(attrs: &FileAttributes) -> Option<Timestamps> {
     let time = |seconds: u32| Timespec { tv_sec: seconds.into(), tv_nsec: 0 };
     Some(Timestamps { last_access: time(attrs.atime?), last_modification: time(attrs.mtime?) })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Only decoded: answering them would write files here.
+    #[test]
+    fn fuzz_sftp_packets() {
+        let samples: [&[u8]; 4] = [
+            b"\x01\0\0\0\x03\0\0\0\x01a\0\0\0\x011",
+            b"\x03\0\0\0\x01\0\0\0\x02/a\0\0\0\x1a\0\0\0\x0d\0\0\0\0\0\0\0\x09\0\0\x01\xa4\0\0\0\x01\0\0\0\x02",
+            b"\x06\0\0\0\x02\0\0\0\x011\0\0\0\0\0\0\0\0\0\0\0\x03abc",
+            b"\xc8\0\0\0\x03\0\0\0\x14hardlink@openssh.com\0\0\0\x01a\0\0\0\x01b",
+        ];
+        crate::fuzz::check(&samples, |bytes| match Packet::try_from(&mut bytes::Bytes::copy_from_slice(bytes)) {
+            Ok(Packet::Extended(request)) => {
+                russh_sftp::de::from_bytes::<HardlinkExtension>(&mut request.data.into()).is_ok()
+            }
+            other => other.is_ok(),
+        });
+    }
+}

@@ -34,9 +34,10 @@ impl Spool {
     }
 
     pub fn push(&self, kind: Kind, payload: &[u8]) {
-        if !payload.is_empty() {
+        // Masking can make a chunk much longer.
+        for piece in payload.chunks(frame::MAX_PIECE) {
             self.0.send_modify(|held| {
-                held.bytes.extend(&frame::encode(kind, payload)[..]);
+                held.bytes.extend(&frame::encode(kind, piece)[..]);
                 held.closed = kind == Kind::Exit;
             });
         }

@@ -89,6 +89,8 @@ enum Command {
     SshConfig,
     #[command(hide = true)]
     SshProxy(ssh::Proxy),
+    #[command(hide = true, name = crate::lab::apart::COMMAND)]
+    RenderTemplate,
     /// Make a lease last longer
     Extend(lease::Extend),
     /// Let a colleague use a lease's benches
@@ -157,6 +159,7 @@ const NOT_IN_CLIENT: [&str; 6] = ["init", "check", "explain", "serve", "doctor",
 
 /// Returns the exit status.
 pub fn main() -> u8 {
+    crate::lab::apart::enable();
     start(Arguments::command(), dispatch_all)
 }
 
@@ -212,6 +215,7 @@ async fn dispatch_all(Arguments { json, command }: Arguments) -> Result<u8> {
     match command {
         Command::Check(check) => return check.execute(json),
         Command::Doctor(config) => return doctor::examine(&config.load()?).await,
+        Command::RenderTemplate => crate::lab::apart::serve(),
         Command::Init(init) => init.execute(),
         Command::Explain(explain) => explain.execute(json).await,
         Command::Serve(serve) => serve.execute(json).await,
@@ -237,6 +241,7 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Init(_)
         | Command::Check(_)
         | Command::Explain(_)
+        | Command::RenderTemplate
         | Command::Serve(_)
         | Command::Doctor(_)
         | Command::Purge(_) => {

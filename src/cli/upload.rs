@@ -7,6 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 const IGNORE_FILE: &str = ".benchyardignore";
+const MAX_IGNORE_FILE: usize = 1 << 20;
 
 /// The entries of a folder that go to the bench.
 pub struct Upload {
@@ -39,6 +40,22 @@ fn link_target(root: &Path, link: &Path) -> io::Result<Option<PathBuf>> {
     Ok(Some(if written.is_relative() { written } else { Path::new(".").join(up).join(inside) }))
 }
 
+/// The walk passes over what it can't read of such a file, and would then send what was meant to stay here.
+fn check_ignore_file(file: &Path) -> Result<()> {
+    let bytes = crate::bounded::file(file, MAX_IGNORE_FILE)?;
+    let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
+    let text = text.context("it is not UTF-8; save it as UTF-8")?;
+    ensure!(
+        !text.lines().any(|line| line.trim_end().contains('\r')),
+        "its lines end in CR alone; save it with LF or CRLF"
+    );
+    let mut patterns = ignore::gitignore::GitignoreBuilder::new("");
+    for (number, line) in (1..).zip(text.lines()) {
+        patterns.add_line(None, line).with_context(|| format!("line {number}"))?;
+    }
+    Ok(patterns.build().map(drop)?)
+}
+
 impl Upload {
     pub fn scan(dir: &Path) -> Result<Upload> {
         let root = dir.canonicalize().with_context(|| format!("cannot upload {}", dir.display()))?;
@@ -49,13 +66,18 @@ impl Upload {
             .add_custom_ignore_filename(IGNORE_FILE)
             .filter_entry(move |entry| !is_private(entry.path()) || private.send(entry.path().to_owned()).is_err());
         let mut upload = Upload { root: root.clone(), entries: Vec::new(), files: 0, bytes: 0, left_out: Vec::new() };
+
+        let check = |folder: &Path| {
+            let file = folder.join(IGNORE_FILE);
+            let checked = if file.exists() { check_ignore_file(&file) } else { Ok(()) };
+            checked.with_context(|| format!("cannot read {}", file.display()))
+        };
+        check(&root)?;
         for entry in walk.build().skip(1) {
             let entry = entry.with_context(|| format!("cannot upload {}", dir.display()))?;
-            ensure!(
-                entry.error().is_none(),
-                "cannot read {IGNORE_FILE}: {}",
-                entry.error().map(ToString::to_string).unwrap_or_default()
-            );
+            if entry.file_type().is_some_and(|kind| kind.is_dir()) {
+                check(entry.path())?;
+            }
             let (path, metadata) = (entry.path().strip_prefix(&root)?, entry.metadata()?);
             if metadata.is_symlink() && link_target(&root, path)?.is_none() {
                 upload.left_out.push(format!("{} (a link that leads outside)", path.display()));
@@ -176,5 +198,24 @@ mod tests {
         let mut sent: Vec<_> = tar::Archive::new(&bytes[..]).entries().unwrap().map(describe).collect();
         sent.sort();
         assert_eq!(sent, [IGNORE_FILE, ".gitignore", "app", "app/absolute -> ./../app/main.py", "app/main.py"]);
+    }
+
+    #[test]
+    fn an_ignore_file_that_would_be_misread_stops_the_upload() {
+        for (bytes, cause) in [
+            (&b"\xff\xfek\0e\0y\0"[..], "not UTF-8"),
+            (b"k\0e\0y\0", "not UTF-8"),
+            (b"caf\xe9\n", "not UTF-8"),
+            (b"a\rkey\r", "CR alone"),
+            (b"a\n{key\n", "line 2"),
+        ] {
+            for folder in ["", "inner"] {
+                let dir = tempfile::tempdir().unwrap();
+                fs::create_dir(dir.path().join("inner")).unwrap();
+                fs::write(dir.path().join(folder).join(IGNORE_FILE), bytes).unwrap();
+                let error = format!("{:#}", Upload::scan(dir.path()).err().unwrap());
+                assert!(error.contains(cause), "{error}");
+            }
+        }
     }
 }

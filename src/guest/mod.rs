@@ -1,11 +1,15 @@
 //! The server's end of the agent protocol. A guest is untrusted: all that it sends is bounded.
 
+mod listing;
 mod process;
 mod stream;
+#[cfg(test)]
+pub(crate) mod tests;
 
 use std::io;
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::Duration;
 
 use benchyard_agent::protocol::{Access, Entry, Facts, Identity, MAX_STREAMS, Membership, Reply, Request, mux_config};
 use benchyard_agent::{frame, handshake};
@@ -19,6 +23,11 @@ use tokio_util::sync::CancellationToken;
 
 pub use process::{Attachment, Event};
 pub use stream::Stream;
+
+/// Far longer than an honest agent needs for any answer that doesn't wait for a process.
+const PATIENCE: Duration = Duration::from_secs(600);
+/// Of any reply but a listing.
+const MAX_REPLY: usize = 1 << 20;
 
 /// The agent itself, a static program.
 pub static AGENT: &[u8] = include_bytes!(concat!(env!("BENCHYARD_GUEST_PROGRAMS"), "/agent"));
@@ -68,6 +77,7 @@ pub struct Guest {
     /// share of their own, so that they can't crowd out a run.
     requests: Arc<Semaphore>,
     tunnels: Arc<Semaphore>,
+    patience: Duration,
 }
 
 impl Guest {
@@ -110,7 +120,13 @@ impl Guest {
             ending.cancel();
         });
         let share = |streams| Arc::new(Semaphore::new(streams));
-        Ok(Guest { wanted, closed, requests: share(MAX_STREAMS / 4), tunnels: share(MAX_STREAMS / 2) })
+        Ok(Guest {
+            wanted,
+            closed,
+            requests: share(MAX_STREAMS / 4),
+            tunnels: share(MAX_STREAMS / 2),
+            patience: PATIENCE,
+        })
     }
 
     /// Ends the connection and all that goes through it.
@@ -132,22 +148,33 @@ impl Guest {
             Request::Ping | Request::Stop { .. } | Request::Input { .. } => None,
             _ => Some(share.clone().acquire_owned().await.map_err(|_| Error::Lost)?),
         };
-        let (waiter, stream) = oneshot::channel();
-        self.wanted.send(waiter).await.map_err(|_| Error::Lost)?;
-        let mut stream = Stream { inner: stream.await.map_err(|_| Error::Lost)?.compat(), _permit: permit };
-        frame::send(&mut stream, request).await?;
-        Ok(stream)
+        self.in_time(async {
+            let (waiter, stream) = oneshot::channel();
+            self.wanted.send(waiter).await.map_err(|_| Error::Lost)?;
+            let mut stream = Stream { inner: stream.await.map_err(|_| Error::Lost)?.compat(), _permit: permit };
+            frame::send(&mut stream, request).await?;
+            Ok(stream)
+        })
+        .await
+    }
+
+    /// An agent may answer the health check, and nothing else.
+    pub async fn in_time<T>(&self, exchange: impl Future<Output = Result<T>>) -> Result<T> {
+        let silent = |_| Error::Garbled(format!("it did not answer within {}", crate::units::Span(self.patience)));
+        tokio::time::timeout(self.patience, exchange).await.map_err(silent)?
     }
 
     async fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
-        reply(&mut self.send(request).await?).await
+        let mut stream = self.send(request).await?;
+        self.in_time(reply(&mut stream, MAX_REPLY)).await
     }
 
+    /// Has no deadline, because a body takes as long as its source or its process does.
     async fn ask_with_body<T: DeserializeOwned>(&self, request: &Request, body: impl AsyncRead + Unpin) -> Result<T> {
         let mut stream = self.send(request).await?;
         // An agent that stops reading has its reason in the reply.
         let sent = frame::send_body(&mut stream, body).await;
-        let answer = reply(&mut stream).await?;
+        let answer = reply(&mut stream, MAX_REPLY).await?;
         sent?;
         Ok(answer)
     }
@@ -155,7 +182,7 @@ impl Guest {
     /// For requests whose reply is followed by more.
     async fn open(&self, request: &Request) -> Result<Stream> {
         let mut stream = self.send(request).await?;
-        reply::<()>(&mut stream).await?;
+        self.in_time(reply::<()>(&mut stream, MAX_REPLY)).await?;
         Ok(stream)
     }
 
@@ -181,7 +208,7 @@ impl Guest {
 
     /// True if anything changed.
     pub async fn put_file(&self, path: &str, content: &[u8], access: Access) -> Result<bool> {
-        self.ask_with_body(&Request::PutFile { path: path.into(), access }, content).await
+        self.in_time(self.ask_with_body(&Request::PutFile { path: path.into(), access }, content)).await
     }
 
     /// True if anything changed.
@@ -208,14 +235,15 @@ impl Guest {
             bytes.extend(piece);
             if bytes.len() > LIMIT { Err(Error::Refused(format!("{path} is over {LIMIT} bytes"))) } else { Ok(bytes) }
         };
-        Ok(Some(String::from_utf8_lossy(&pieces.try_fold(Vec::new(), append).await?).into()))
+        Ok(Some(String::from_utf8_lossy(&self.in_time(pieces.try_fold(Vec::new(), append)).await?).into()))
     }
 
     pub async fn list(&self, root: &str, globs: &[String]) -> Result<Vec<Entry>> {
         if globs.is_empty() {
             return Ok(Vec::new());
         }
-        self.ask(&Request::List { root: root.into(), globs: globs.into() }).await
+        let mut stream = self.send(&Request::List { root: root.into(), globs: globs.into() }).await?;
+        listing::checked(self.in_time(reply(&mut stream, frame::MAX_PAYLOAD)).await?, globs.len())
     }
 
     pub async fn unpack(&self, path: &str, single: Option<String>, archive: impl AsyncRead + Unpin) -> Result<()> {
@@ -231,7 +259,7 @@ impl Guest {
     }
 }
 
-async fn reply<T: DeserializeOwned>(stream: &mut Stream) -> Result<T> {
-    let reply: Reply<T> = frame::receive(stream).await?;
+async fn reply<T: DeserializeOwned>(stream: &mut Stream, limit: usize) -> Result<T> {
+    let reply: Reply<T> = frame::read_within(stream, limit).await?.json()?;
     reply.map_err(|cause| Error::Refused(brief(&cause)))
 }

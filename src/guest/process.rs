@@ -43,7 +43,7 @@ impl Attachment {
     }
 
     pub async fn next(&mut self) -> Result<Event> {
-        let frame = frame::read(&mut self.stream).await?;
+        let frame = frame::read_within(&mut self.stream, frame::MAX_PIECE).await?;
         self.offset += frame.encoded_len();
         match frame.kind {
             Kind::Stdout | Kind::Stderr => Ok(Event::Output(frame)),

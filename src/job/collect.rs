@@ -11,6 +11,7 @@ use benchyard_agent::protocol::Entry;
 use futures_util::{StreamExt, TryStreamExt};
 use quick_xml::escape::{escape, partial_escape};
 use tokio::io::AsyncWriteExt;
+use tokio::sync::Semaphore;
 
 use super::verdict::Results;
 use super::{Order, WORK, inside};
@@ -22,10 +23,15 @@ use crate::units::ByteSize;
 const AT_ONCE: usize = 16;
 const MAX_NOTES: usize = 20;
 const MAX_ATTACHMENTS: usize = 5000;
+/// Those that are looked for among the stored files.
+const MAX_NAMED: usize = 50_000;
 const MAX_TESTS: usize = 1_000_000;
 const MAX_TEXT: usize = 256 << 20;
 /// Where files go that only a result file names, so that a download replaces nothing unasked for.
 const ATTACHMENTS: &str = "attachments/";
+
+/// Reading a file takes several times its size in memory.
+static PARSERS: Semaphore = Semaphore::const_new(2);
 
 /// The stamp of each result file that was there before the command started.
 pub type Stamps = HashMap<String, String>;
@@ -97,7 +103,7 @@ impl Collector {
         self.old.extend(old.iter().rev().flat_map(|entry| entry.globs.iter().map(|&glob| (glob, entry.path.clone()))));
         let failures = self.fetch_all(guest, &fresh, "").await?;
         self.problems.extend(failures);
-        let (mut attachments, mut all) = (Vec::new(), results::Report::default());
+        let (mut sources, mut all) = (Vec::new(), results::Report::default());
         for entry in fresh.iter().filter(|entry| self.stored.contains(&entry.path)) {
             let path = format!("{}{}", self.bench, entry.path);
             match parse(self.root.join(&path), self.secrets.clone()).await {
@@ -114,15 +120,16 @@ impl Collector {
                         // The other files have yet to be masked.
                         continue;
                     }
-                    attachments.extend(report.tests.iter().map(|test| candidates(test, &entry.path)));
+                    sources.extend(std::iter::repeat_n(entry.path.as_str(), report.tests.len()));
                     all.merge(report);
                 }
+                Err(_) if self.problems.len() > MAX_NOTES + 1 => {}
                 Err(error) => self.problems.push(format!("cannot read the result file {path}: {error:#}")),
             }
         }
         let artifacts = self.fetch_listed(guest, &order.artifacts, "").await?;
         self.found_artifacts.extend(artifacts.iter().flat_map(|entry| &entry.globs));
-        self.attach(guest, &mut all.tests, attachments).await?;
+        self.attach(guest, &mut all.tests, &sources).await?;
         self.report.merge(all);
         Ok(())
     }
@@ -154,14 +161,26 @@ impl Collector {
     }
 
     /// Replaces each test's attachments, as written, by the paths under which they are stored.
-    async fn attach(&mut self, guest: &Guest, tests: &mut [Test], candidates: Vec<Vec<Vec<String>>>) -> Result<()> {
-        let wanted: BTreeSet<_> =
-            candidates.iter().flatten().flatten().filter(|path| !self.stored.contains(*path)).collect();
-        let globs: Vec<_> = wanted.into_iter().take(MAX_ATTACHMENTS).map(|path| globset::escape(path)).collect();
+    /// `sources` has each test's result file.
+    async fn attach(&mut self, guest: &Guest, tests: &mut [Test], sources: &[&str]) -> Result<()> {
+        let mut left = MAX_NAMED;
+        if tests.iter().map(|test| test.attachments.len()).sum::<usize>() > left {
+            self.note(format!("the results name over {MAX_NAMED} attachments; the rest are left out"));
+        }
+        let mut wanted = BTreeSet::new();
+        for (test, source) in tests.iter_mut().zip(sources) {
+            test.attachments.truncate(left);
+            left -= test.attachments.len();
+            let paths = test.attachments.iter().flat_map(|written| candidates(written, source));
+            wanted.extend(paths.filter(|path| !self.stored.contains(path)).take(MAX_ATTACHMENTS - wanted.len()));
+        }
+        let globs: Vec<_> = wanted.iter().map(|path| globset::escape(path)).collect();
         self.fetch_listed(guest, &globs, ATTACHMENTS).await?;
-        for (test, candidates) in tests.iter_mut().zip(candidates) {
-            for (written, candidates) in std::mem::take(&mut test.attachments).into_iter().zip(candidates) {
-                let mut places = candidates.into_iter().flat_map(|path| [format!("{ATTACHMENTS}{path}"), path]);
+        for (test, source) in tests.iter_mut().zip(sources) {
+            tokio::task::coop::consume_budget().await;
+            for written in std::mem::take(&mut test.attachments) {
+                let mut places =
+                    candidates(&written, source).into_iter().flat_map(|path| [format!("{ATTACHMENTS}{path}"), path]);
                 match places.find(|path| self.stored.contains(path)) {
                     Some(path) => test.attachments.push(format!("{}{path}", self.bench)),
                     None => self.note(format!(
@@ -192,17 +211,21 @@ impl Collector {
             .filter(|entry| !self.stored.contains(&entry.path))
             .map(|entry| async { (&entry.path, self.fetch(guest, entry, prefix).await) })
             .collect();
-        let outcomes: Vec<_> = futures_util::stream::iter(fetches).buffered(AT_ONCE).collect().await;
-        let mut failures = Vec::new();
-        for (path, outcome) in outcomes {
+        let mut outcomes = futures_util::stream::iter(fetches).buffered(AT_ONCE);
+        let (mut stored, mut failures) = (Vec::new(), Vec::new());
+        while let Some((path, outcome)) = outcomes.next().await {
             match outcome {
-                Ok(()) => _ = self.stored.insert(format!("{prefix}{path}")),
+                Ok(()) => stored.push(format!("{prefix}{path}")),
                 Err(error) if matches!(error.downcast_ref(), Some(guest::Error::Lost)) || is_full_disk(&error) => {
                     return Err(error);
                 }
+                // Nobody would be shown it.
+                Err(_) if failures.len() > MAX_NOTES + 1 => {}
                 Err(error) => failures.push(format!("{path} was not collected: {error:#}")),
             }
         }
+        drop(outcomes);
+        self.stored.extend(stored);
         Ok(failures)
     }
 
@@ -271,8 +294,9 @@ fn text_bytes(test: &Test) -> usize {
 
 /// Reads a result file, then hides the secrets in it and in what was read.
 async fn parse(file: PathBuf, secrets: Vec<String>) -> Result<results::Report> {
+    let turn = PARSERS.acquire().await?;
     tokio::task::spawn_blocking(move || {
-        let report = results::read(&file);
+        let (_turn, report) = (turn, results::read(&file));
         if secrets.is_empty() {
             return report;
         }
@@ -296,10 +320,10 @@ async fn parse(file: PathBuf, secrets: Vec<String>) -> Result<results::Report> {
     .await?
 }
 
-/// For each attachment, where it may be: producers write paths from the result file's folder,
+/// Where an attachment may be: producers write paths from the result file's folder,
 /// from the working folder, or from the root.
-fn candidates(test: &Test, result_file: &str) -> Vec<Vec<String>> {
-    let resolve = |base: &Path, written: &str| {
+fn candidates(written: &str, result_file: &str) -> Vec<String> {
+    let resolve = |base: &Path| {
         let mut path = PathBuf::new();
         for part in base.join(written).components() {
             match part {
@@ -310,6 +334,8 @@ fn candidates(test: &Test, result_file: &str) -> Vec<Vec<String>> {
         Some(path.strip_prefix(WORK).ok()?.to_str()?.to_owned()).filter(|path| !path.is_empty())
     };
     let file = Path::new(WORK).join(result_file);
-    let bases = || file.ancestors().skip(1).take_while(|folder| folder.starts_with(WORK));
-    test.attachments.iter().map(|written| bases().filter_map(|base| resolve(base, written)).collect()).collect()
+    file.ancestors().skip(1).take_while(|folder| folder.starts_with(WORK)).filter_map(resolve).collect()
 }
+
+#[cfg(test)]
+mod tests;

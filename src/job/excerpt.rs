@@ -39,6 +39,7 @@ pub struct Excerpt {
     pub complete: bool,
     /// Each piece of text with its looks: any of `bold`, `dim`, `italic`, `underline`, `fg0` to
     /// `fg15`, and `bg0` to `bg15`.
+    #[schema(value_type = Vec<Vec<String>>)]
     pub pieces: Vec<(String, String)>,
 }
 

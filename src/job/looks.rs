@@ -86,4 +86,13 @@ mod tests {
         let expected = [("ä", ""), ("b", "bold fg1"), ("c", "fg1"), ("d", "fg2"), ("e\n", "bg4")];
         assert_eq!(super::pieces(output.as_bytes()), expected.map(|(text, looks)| (text.into(), looks.into())));
     }
+
+    #[test]
+    fn fuzz_colours() {
+        crate::fuzz::check(&["a\x1b[1;38;5;200mé\x1b[48:2:1:2:3m\r\n\x1b]0;t\x07\x1b[22;107mb\x1b[0m"], |bytes| {
+            let pieces = super::pieces(bytes);
+            assert!(pieces.iter().all(|(text, _)| !text.contains('\x1b')));
+            !pieces.is_empty()
+        });
+    }
 }

@@ -272,4 +272,26 @@ mod tests {
             assert!(error.contains(cause), "{url}: {error}");
         }
     }
+
+    #[test]
+    fn fuzz_addresses() {
+        let samples = [
+            "https://Git.example.com:8443/a%20b/c.git",
+            "git@example.com:a/b.git",
+            "ssh://git@[::1]:22/a",
+            "file:///srv/a",
+        ];
+        crate::fuzz::check(&samples, |bytes| {
+            let text = String::from_utf8_lossy(bytes);
+            _ = Address::parse(samples[0]).unwrap().join(&format!("../{text}"));
+            let Ok(address) = Address::parse(&text) else { return false };
+            assert!(address.path.iter().all(|part| part != ".."));
+            assert_eq!(Address::parse(&address.to_string()).unwrap(), address);
+            assert_eq!(address.host().is_none(), address.is_local());
+            if let Ok(beside) = address.join("../other") {
+                assert_eq!(beside.host(), address.host());
+            }
+            true
+        });
+    }
 }

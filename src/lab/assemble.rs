@@ -11,7 +11,11 @@ use super::library::{Entry, Library, Shelf};
 use super::model::ImageSource;
 use super::recipe::RecipeFile;
 use super::role::RoleFile;
-use super::{Action, Image, PoolSize, Problem, Role, Variant, reads, version};
+use super::{Action, Image, Place, PoolSize, Problem, Role, Variant, reads, version};
+use crate::units::ByteSize;
+
+/// Each role has its own copy of the attributes and the problems of all that it includes.
+const MAX_TOTAL: u64 = 512 << 20;
 
 pub type Assembled = Result<Arc<Role>, Vec<Problem>>;
 
@@ -42,15 +46,31 @@ pub fn layers<'a>(roles: &[&'a RoleFile], recipes: &[&'a RecipeFile]) -> Vec<&'a
     defaults.chain(roles.iter().map(|role| &role.attributes)).collect()
 }
 
+/// What the roles of one catalog share.
+#[derive(Default)]
+pub struct Assembly {
+    dry_run: DryRun,
+    weight: u64,
+}
+
 /// `images` are the main branch's, whichever commit `library` is from.
 pub fn role(
     library: &Library,
     images: &Shelf<Arc<Image>>,
     variant: Variant,
     entry: &Entry<RoleFile>,
-    dry_run: &mut DryRun,
+    assembly: &mut Assembly,
 ) -> Assembled {
     let (roles, recipes) = expand(library, variant.role, entry);
+    let problems = roles.problems.iter().chain(&recipes.problems);
+    assembly.weight += problems.map(|problem| (size_of::<Problem>() + problem.message.len()) as u64).sum::<u64>();
+    assembly.weight += layers(&roles.order, &recipes.order).iter().map(|layer| layer.weight).sum::<u64>();
+    if assembly.weight > MAX_TOTAL {
+        let limit = ByteSize(MAX_TOTAL);
+        let message =
+            format!("with this one, the lab's roles expand to over {limit}; move large attributes into files");
+        return Err(vec![Place::start_of(&format!("roles/{}.yaml", variant.role)).problem(message)]);
+    }
     let mut problems = [roles.problems, recipes.problems].concat();
     let Some(file) = &entry.value else {
         return Err(tidy(problems));
@@ -102,7 +122,7 @@ pub fn role(
     let name = variant.to_string();
     if attributes_known {
         let subject = dry_run::Subject::new(&name, &attributes, image.as_deref());
-        problems.extend(dry_run.check(&subject, &recipes.order, file.ready.as_ref()));
+        problems.extend(assembly.dry_run.check(&subject, &recipes.order, file.ready.as_ref()));
     }
     let Some(image) = image.filter(|_| problems.is_empty()) else {
         return Err(tidy(problems));

@@ -16,10 +16,11 @@ pub struct Layer {
     pub values: Attributes,
     /// Of each key, by the keys that lead to it.
     pub places: HashMap<Vec<String>, Place>,
+    pub weight: u64,
 }
 
 pub fn read(field: Field<'_>) -> Option<Layer> {
-    let mut layer = Layer::default();
+    let mut layer = Layer { weight: field.node.weight(), ..Layer::default() };
     for (place, Field { key, node, report }) in field.open_map()?.iter() {
         if matches!(key, "facts" | "secrets") {
             let message = format!("`{key}` is reserved for Benchyard's own; rename this attribute");

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, ensure};
 use parking_lot::Mutex;
 
-use super::assemble::{self, Assembled};
-use super::dry_run::DryRun;
+use super::assemble::{self, Assembled, Assembly};
+
 use super::graph::Walk;
 use super::library::Library;
 use super::repositories::{self, Fetching, Lookup, Pins, Repositories};
@@ -55,10 +55,10 @@ impl Catalog {
 
     pub(super) fn load(source: &dyn Source, commit: String, lookup: &Lookup<'_>) -> Result<Self> {
         let library = Library::load(source, lookup)?;
-        let mut dry_run = DryRun::default();
+        let mut assembly = Assembly::default();
         let mut roles = BTreeMap::new();
         for (name, entry) in &library.roles.entries {
-            let role = assemble::role(&library, &library.images, Variant::of(name), entry, &mut dry_run);
+            let role = assemble::role(&library, &library.images, Variant::of(name), entry, &mut assembly);
             roles.insert(name.clone(), role);
         }
 
@@ -117,7 +117,7 @@ impl Catalog {
         let known = variant.image.is_none_or(|image| images.entries.contains_key(image))
             && variant.commit.is_none_or(|commit| other.commit.starts_with(commit));
         let entry = other.library.roles.entries.get(variant.role).filter(|_| known)?;
-        let assemble = || assemble::role(&other.library, images, variant, entry, &mut DryRun::default());
+        let assemble = || assemble::role(&other.library, images, variant, entry, &mut Assembly::default());
         if !other.is_complete() {
             return Some(assemble());
         }

@@ -5,6 +5,7 @@
 
 use std::cell::OnceCell;
 use std::collections::HashSet;
+use std::time::{Duration, Instant};
 
 use minijinja::{Error, ErrorKind};
 
@@ -15,6 +16,9 @@ use super::recipe::RecipeFile;
 use super::render::{self, Scope};
 use super::{Facts, Image, ImageSource, Problem, Step, Template, version};
 use crate::yaml;
+
+/// For all of a lab. What is left out then shows on a bench, and no push holds up the next for long.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 pub const FACTS: &[&str] = &["arch", "cpus", "hostname", "init", "kernel", "machine", "memory", "os", "os_version"];
 
@@ -37,6 +41,7 @@ pub fn check_reserved(template: &Template, found: &[Read<'_>], secrets: &[String
 #[derive(Default)]
 pub struct DryRun {
     passed: HashSet<(String, version::Hash, bool)>,
+    spent: Duration,
 }
 
 impl DryRun {
@@ -49,15 +54,24 @@ impl DryRun {
                 continue;
             }
             let before = problems.len();
-            problems.extend(file.recipe.steps.iter().flat_map(|step| role.step(step)));
+            problems.extend(file.recipe.steps.iter().flat_map(|step| self.in_time(|| role.step(step))));
             if problems.len() == before {
                 self.passed.insert(key);
             }
         }
         if let Some(ready) = ready {
-            problems.extend(role.template(ready, role.scopes()));
+            problems.extend(self.in_time(|| role.template(ready, role.scopes())));
         }
         problems
+    }
+
+    fn in_time<T: Default>(&mut self, check: impl FnOnce() -> T) -> T {
+        if self.spent > PATIENCE {
+            return T::default();
+        }
+        let (started, found) = (Instant::now(), check());
+        self.spent += started.elapsed();
+        found
     }
 }
 

@@ -11,13 +11,20 @@ use super::{Condition, Place, Problem, Template, render};
 use crate::units::Span;
 use crate::yaml;
 
+const MAX_PROBLEMS: usize = 100;
+
 /// The problems of one image, recipe or role.
 #[derive(Default)]
 pub struct Report(RefCell<Vec<Problem>>);
 
 impl Report {
     pub fn add(&self, problem: Problem) {
-        self.0.borrow_mut().push(problem);
+        let mut all = self.0.borrow_mut();
+        match all.len() {
+            ..MAX_PROBLEMS => all.push(problem),
+            MAX_PROBLEMS => all.push(problem.place.problem("further problems are left out; mend the others first")),
+            _ => {}
+        }
     }
 
     pub fn into_problems(self) -> Vec<Problem> {

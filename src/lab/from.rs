@@ -4,7 +4,7 @@ use super::Address;
 use super::fields::Field;
 use super::folder::{self, Miss, Root};
 use super::library::yaml_stem;
-use super::node::{self, Node};
+use super::node::Node;
 use super::repositories::{Lookup, Pin};
 use super::source::{Files, Kind};
 use crate::yaml;
@@ -59,7 +59,7 @@ impl Origin {
             }
             let root = Root { path: self.path.clone(), ..top };
             let document = match recipe_file(&root).map_err(|why| from.complain(why)).ok()? {
-                Some((file, bytes)) => Some(node::parse(&file, &bytes).map_err(|fault| from.report.add(fault)).ok()?),
+                Some((file, bytes)) => Some(lab.parse(&file, &bytes).map_err(|fault| from.report.add(fault)).ok()?),
                 None => None,
             };
             read(root, document.as_ref())

@@ -7,6 +7,7 @@ use super::library::{Entry, Shelf};
 use super::node::Name;
 
 const MAX_DEPTH: usize = 100;
+const MAX_PROBLEMS: usize = 1000;
 
 pub struct Walk<'a, T> {
     shelf: &'a Shelf<T>,
@@ -39,7 +40,9 @@ impl<'a, T> Walk<'a, T> {
     }
 
     pub fn follow(&mut self, name: &'a Name) {
-        if let Some(start) = self.trail.iter().position(|(from, _)| *from == name.text) {
+        if self.problems.len() >= MAX_PROBLEMS {
+            self.complete = false;
+        } else if let Some(start) = self.trail.iter().position(|(from, _)| *from == name.text) {
             self.problems.push(self.cycle(start));
         } else if self.trail.len() > MAX_DEPTH {
             let kind = self.shelf.kind;

@@ -165,7 +165,7 @@ impl Loader<'_> {
         match claims.as_slice() {
             [(path, Kind::File)] => {
                 let bytes = self.files.read(path, yaml::MAX_BYTES as u64);
-                node::parse(path, &bytes.map_err(|why| refuse(path, format!("the file {why}")))?)
+                self.files.parse(path, &bytes.map_err(|why| refuse(path, format!("the file {why}")))?)
             }
             [(path, found)] => Err(refuse(path, format!("this {}", found.instead_of(kind)))),
             [(first, _), (second, _), ..] => {

@@ -3,6 +3,7 @@
 //! A `source` yields files, `library` reads each one once, and `assemble` joins them into roles.
 
 mod address;
+pub mod apart;
 mod assemble;
 mod attributes;
 mod bare;

@@ -10,6 +10,8 @@ use serde::Serialize;
 
 use super::Playbook;
 
+const MAX_MESSAGE: usize = 2000;
+
 /// Where something is written in the lab. Lines and columns count from 1.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place {
@@ -25,7 +27,9 @@ impl Place {
     }
 
     pub fn problem(&self, message: impl Into<String>) -> Problem {
-        Problem { place: self.clone(), message: message.into() }
+        // A message may quote a value of any length.
+        let message = message.into();
+        Problem { place: self.clone(), message: message[..message.floor_char_boundary(MAX_MESSAGE)].to_owned() }
     }
 }
 

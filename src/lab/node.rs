@@ -10,9 +10,34 @@ use serde_saphyr::{Location, Spanned};
 use super::{Place, Problem};
 use crate::yaml;
 
+/// Of a value or a key in memory, beside its text.
+const OVERHEAD: u64 = 64;
+
 pub struct Node {
     pub place: Place,
     pub value: Value,
+}
+
+impl Node {
+    /// About the bytes that it takes once it is read. A map's keys count again for each key below them,
+    /// because an attribute's place is kept under its whole path.
+    pub fn weight(&self) -> u64 {
+        self.weight_below(0)
+    }
+
+    fn weight_below(&self, path: u64) -> u64 {
+        let entry = |(key, node): &(Name, Node)| {
+            let path = path + OVERHEAD + key.text.len() as u64;
+            path + node.weight_below(path)
+        };
+        OVERHEAD
+            + match &self.value {
+                Value::Null => 0,
+                Value::Scalar(text, _) => text.len() as u64,
+                Value::List(items) => items.iter().map(Node::weight).sum(),
+                Value::Map(entries) => entries.iter().map(entry).sum(),
+            }
+    }
 }
 
 pub enum Value {

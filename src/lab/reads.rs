@@ -18,6 +18,8 @@ pub struct Scan<'a> {
     pub reads: Vec<Read<'a>>,
     /// The offset at which a chain first grows beyond [`MAX_CHAIN`].
     pub too_long: Option<usize>,
+    /// In all tags together.
+    pub operators: usize,
 }
 
 pub fn of_expression(source: &str) -> Vec<Read<'_>> {
@@ -79,7 +81,7 @@ fn scan_code<'a>(source: &'a str, mut at: usize, found: &mut Scan<'a>) -> usize 
     let bytes = source.as_bytes();
     let starts_word = |at: usize| bytes.get(at).is_some_and(|b| b.is_ascii_alphabetic() || *b == b'_');
     let (mut depth, mut previous) = (0_usize, b' ');
-    let mut operators = 0;
+    let before = found.operators;
     while let Some(&byte) = bytes.get(at) {
         let start = at;
         at += 1;
@@ -101,16 +103,16 @@ fn scan_code<'a>(source: &'a str, mut at: usize, found: &mut Scan<'a>) -> usize 
                     at += 1;
                 }
                 let word = &source[start..at];
-                operators += word.matches('.').count();
-                operators += usize::from(matches!(word, "and" | "or" | "not" | "if" | "is" | "in"));
+                found.operators += word.matches('.').count();
+                found.operators += usize::from(matches!(word, "and" | "or" | "not" | "if" | "is" | "in"));
                 // After these come keys and filters, which are not variables.
                 if !matches!(previous, b'.' | b'|') {
                     found.reads.push(Read { path: word, offset: start });
                 }
             }
-            _ => operators += usize::from(b"+-*/%~.|([<>=".contains(&byte)),
+            _ => found.operators += usize::from(b"+-*/%~.|([<>=".contains(&byte)),
         }
-        if operators > MAX_CHAIN {
+        if found.operators - before > MAX_CHAIN {
             found.too_long.get_or_insert(start);
         }
         if !byte.is_ascii_whitespace() {

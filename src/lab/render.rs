@@ -11,7 +11,7 @@ use minijinja::{AutoEscape, Environment, Error, ErrorKind, UndefinedBehavior, Va
 
 use super::attributes::Attributes;
 use super::reads::{self, MAX_CHAIN, Scan};
-use super::{Condition, Facts, Place, Problem, Role, Template};
+use super::{Condition, Facts, Place, Problem, Role, Template, apart};
 use crate::yaml;
 
 const FUEL: u64 = 1_000_000;
@@ -120,10 +120,10 @@ impl Scope {
         if is_plain(&template.source) {
             return Ok(template.source.clone());
         }
-        let source = template.source.replace(SHELL_LENGTH, STAND_IN);
-        let mut output = Output(Vec::new());
-        ENGINE.template_from_str(&source)?.render_captured_to(self.context.clone(), &mut output)?;
-        Ok(String::from_utf8_lossy(&output.0).replace(STAND_IN, SHELL_LENGTH))
+        match apart::render(&template.source, &self.context)? {
+            Some(text) => Ok(text),
+            None => render(&template.source, self.context.clone()),
+        }
     }
 
     pub(super) fn try_holds(&self, Condition(template): &Condition) -> Result<bool, Error> {
@@ -138,6 +138,12 @@ impl Scope {
         }
         Ok(value.is_true())
     }
+}
+
+pub(super) fn render(source: &str, context: Value) -> Result<String, Error> {
+    let (source, mut output) = (source.replace(SHELL_LENGTH, STAND_IN), Output(Vec::new()));
+    ENGINE.template_from_str(&source)?.render_captured_to(context, &mut output)?;
+    Ok(String::from_utf8_lossy(&output.0).replace(STAND_IN, SHELL_LENGTH))
 }
 
 struct Output(Vec<u8>);
@@ -205,7 +211,7 @@ pub fn problem(template: &Template, error: &Error) -> Problem {
         (ErrorKind::OutOfFuel, _) => "the template takes too long; shorten its loops".to_owned(),
         (ErrorKind::WriteFailure, _) => "the result is larger than 16MiB; shorten it".to_owned(),
         (ErrorKind::TemplateNotFound, _) => "a template can't load another; join them".to_owned(),
-        (ErrorKind::UndefinedError, Some(detail)) => detail.to_owned(),
+        (ErrorKind::UndefinedError | ErrorKind::EvalBlock, Some(detail)) => detail.to_owned(),
         (kind, Some(detail)) => format!("{kind}: {detail}"),
         (kind, None) => kind.to_string(),
     };

@@ -9,10 +9,13 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
 
+use super::Problem;
+use super::node::{self, Node};
 use crate::units::ByteSize;
 
 /// A catalog holds its files in memory.
 const MAX_TOTAL: u64 = 512 << 20;
+const MAX_EXPANDED: u64 = 64 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -156,6 +159,21 @@ impl<'a> Files<'a> {
         let listing = Rc::new(listing.with_context(|| format!("can't list `./{folder}`"))?);
         listings.insert(folder.to_owned(), listing.clone());
         Ok(listing)
+    }
+
+    /// Counts a YAML file as what it expands to.
+    pub fn parse(&self, file: &str, bytes: &[u8]) -> Result<Node, Problem> {
+        let root = node::parse(file, bytes)?;
+        let (weight, left) = (root.weight(), self.left.get());
+        self.left.set(left.saturating_sub(weight.min(MAX_EXPANDED)));
+        let message = match weight {
+            _ if weight > MAX_EXPANDED => {
+                format!("the file expands to over {}; shorten its keys, or split it", ByteSize(MAX_EXPANDED))
+            }
+            _ if weight > left => format!("the file takes the lab's files beyond {}; remove some", ByteSize(MAX_TOTAL)),
+            _ => return Ok(root),
+        };
+        Err(root.place.problem(message))
     }
 
     /// The error ends a sentence about the file.

@@ -1,5 +1,6 @@
 //! Signing in through an OpenID Connect provider: the code flow, with PKCE.
 
+use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -19,6 +20,8 @@ use super::{AccountWish, People};
 use crate::pool::Refusal;
 use crate::settings::Oidc;
 use crate::store::{Access, Account};
+
+const MAX_ANSWER: usize = 4 << 20;
 
 type Client =
     CoreClient<EndpointSet, EndpointNotSet, EndpointNotSet, EndpointNotSet, EndpointMaybeSet, EndpointMaybeSet>;
@@ -49,17 +52,18 @@ struct Identity {
 struct Http(reqwest::Client);
 
 impl<'c> AsyncHttpClient<'c> for Http {
-    type Error = reqwest::Error;
-    type Future = futures_util::future::BoxFuture<'c, reqwest::Result<HttpResponse>>;
+    type Error = io::Error;
+    type Future = futures_util::future::BoxFuture<'c, io::Result<HttpResponse>>;
 
     fn call(&'c self, request: HttpRequest) -> Self::Future {
-        Box::pin(async move {
+        let ask = async move {
             let answer = self.0.execute(request.try_into()?).await?;
             let mut response = HttpResponse::default();
             (*response.status_mut(), *response.headers_mut()) = (answer.status(), answer.headers().clone());
-            *response.body_mut() = answer.bytes().await?.into();
-            Ok(response)
-        })
+            *response.body_mut() = crate::bounded::answer(answer, MAX_ANSWER).await?;
+            anyhow::Ok(response)
+        };
+        Box::pin(async { ask.await.map_err(io::Error::other) })
     }
 }
 

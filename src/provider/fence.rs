@@ -140,4 +140,28 @@ mod tests {
             assert!(!policy().passes(frame));
         }
     }
+
+    #[test]
+    fn fuzz_fence() {
+        let samples =
+            ["192.0.2.0:80", "10.0.2.3:53", "192.0.2.1:3142", "255.255.255.255:67", "126.0.0.1:1", "169.255.0.1:1"];
+        crate::fuzz::check(&samples.map(udp), |frame| {
+            let passes = policy().passes(frame);
+            // Read again by fixed offsets, as the NAT does.
+            if passes && frame[12..14] != [8, 6] {
+                assert_eq!(frame[12..14], [8, 0]);
+                let port = frame.get(16 + 4 * usize::from(frame[14] & 15)..).and_then(|rest| rest.first_chunk());
+                let port =
+                    port.filter(|_| frame[20] & 0x3f == 0 && frame[21] == 0).map(|port| u16::from_be_bytes(*port));
+                match frame[30..34] {
+                    [10, 0, 2, 3] => assert_eq!(port, Some(53)),
+                    [192, 0, 2, 1] => assert_eq!(port, Some(3142)),
+                    [255, 255, 255, 255] | [10, 0, 2, 2] => assert_eq!(port, Some(67)),
+                    [0 | 127 | 224..=255, ..] | [10, 0, 2, _] | [169, 254, ..] => panic!("it reaches the host"),
+                    _ => {}
+                }
+            }
+            passes
+        });
+    }
 }

@@ -73,7 +73,7 @@ impl Run<'_> {
     async fn upload_and_play(&self) -> Result<bool> {
         let (shell, root) = (&self.shell, self.shell.as_root());
         root.succeed(r#"rm -rf "$1"; mkdir -p "${1%/*}"; mkdir "$1"; mkdir -m 700 "$1/private""#, &[FOLDER]).await?;
-        shell.guest.unpack(&format!("{FOLDER}/files"), None, &self.playbook.tree.tar[..]).await?;
+        shell.guest.in_time(shell.guest.unpack(&format!("{FOLDER}/files"), None, &self.playbook.tree.tar[..])).await?;
         self.put("private/benchyard.py", include_str!("ansible_report.py")).await?;
         self.put("private/vars.json", &as_text(&self.variables).to_string()).await?;
         self.put_inventory(self.groups.iter().map(String::as_str)).await?;

@@ -124,4 +124,11 @@ mod tests {
         };
         assert_eq!(Unit::parse("shop@eu", text).unwrap(), expected);
     }
+
+    #[test]
+    fn fuzz_service_units() {
+        let sample = "[Service]\nType=forking\nPIDFile=%t/a.pid\nEnvironmentFile=-/etc/a\nEnvironment=\"A=b c\"\nStateDirectory=a b\n\
+            WorkingDirectory=-~\nExecStartPre=-+/bin/a %I\nExecStart=/bin/a '$$' \\\n $B ${A} 1%%\n";
+        crate::fuzz::check(&[sample], |bytes| Unit::parse("a@b-c", &String::from_utf8_lossy(bytes)).is_ok());
+    }
 }

@@ -22,6 +22,8 @@ impl Report {
         self.tests.extend(other.tests);
         match (&mut self.aborted, other.aborted) {
             (_, None) => {}
+            // A run may have thousands of files, each with a reason.
+            (Some(ours), Some(_)) if ours.len() > super::limits::MAX_MESSAGE_BYTES => {}
             (Some(ours), Some(theirs)) => {
                 ours.push_str("; ");
                 ours.push_str(&theirs);

@@ -11,7 +11,9 @@ use super::{foreign, text};
 
 pub(super) fn read(document: &str) -> Result<Report, ParseError> {
     let mut tap = Tap { prove: document.contains("\nFiles="), ..Tap::default() };
-    for (index, line) in document.lines().enumerate() {
+    // Among other line ends, a CR only redraws a line.
+    let end = if document.contains('\n') { '\n' } else { '\r' };
+    for (index, line) in document.split_terminator(end).enumerate() {
         tap.line(text::clean(line).trim_end()).map_err(|cause| cause.on_line(index + 1))?;
         if tap.bailed_out {
             break;

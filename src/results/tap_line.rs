@@ -41,8 +41,8 @@ fn plan(line: &str) -> Option<u64> {
 }
 
 fn point(line: &str) -> Option<Point<'_>> {
-    let ends_word = |rest: &str| rest.is_empty() || rest.starts_with([' ', '\t']);
-    let negated = line.strip_prefix("not ");
+    let ends_word = |rest: &str| rest.is_empty() || rest.starts_with(char::is_whitespace);
+    let negated = line.strip_prefix("not").and_then(|rest| rest.strip_prefix(char::is_whitespace));
     let rest = negated.unwrap_or(line).strip_prefix("ok").filter(|rest| ends_word(rest))?;
     let (number, rest) = match leading_number(rest.trim_start()) {
         Some((number, rest)) if ends_word(rest) => (Some(number), rest),
@@ -71,7 +71,7 @@ impl Point<'_> {
             let excuse = strip_any_case(directive, "skip").or(strip_any_case(directive, "todo"));
             if let Some(excuse) = excuse {
                 // The first word may have a suffix, as in "Skipped:".
-                let reason = excuse.split_once([' ', '\t']).map_or("", |(_, reason)| reason);
+                let reason = excuse.split_once(char::is_whitespace).map_or("", |(_, reason)| reason);
                 test.outcome = Outcome::Skipped;
                 test.message = text::message(&unescape(reason));
                 description = before;

@@ -22,7 +22,7 @@ pub(super) fn routes(all: Routes) -> Routes {
 }
 
 /// Make a token: a personal one if signed in, or any as an admin
-#[utoipa::path(post, path = "/tokens", responses((status = CREATED, body = NewToken)))]
+#[utoipa::path(post, path = "/tokens", request_body = TokenWish, responses((status = CREATED, body = NewToken)))]
 async fn create_token(
     State(app): State<App>,
     caller: Caller,
@@ -80,7 +80,7 @@ async fn list_quotas(State(app): State<App>) -> Reply<Json<Vec<QuotaView>>> {
 }
 
 /// Set or remove a quota; no lease ends for it
-#[utoipa::path(put, path = "/quotas", responses((status = NO_CONTENT)))]
+#[utoipa::path(put, path = "/quotas", request_body = QuotaWish, responses((status = NO_CONTENT)))]
 async fn set_quota(State(app): State<App>, note: Noted, Json(wish): Json<QuotaWish>) -> Reply<StatusCode> {
     note.add(format_args!("{} to {}", wish.holder, serde_json::json!(wish.benches)));
     let mut tokens = app.pool.store.tokens().await?;

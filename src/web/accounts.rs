@@ -47,7 +47,7 @@ struct SignInWish {
 }
 
 /// Sign in; the answer sets the session's cookie
-#[utoipa::path(post, path = "/session", responses((status = NO_CONTENT)))]
+#[utoipa::path(post, path = "/session", request_body = SignInWish, responses((status = NO_CONTENT)))]
 async fn sign_in(
     State(app): State<App>,
     visitor: Visitor,
@@ -87,7 +87,7 @@ struct EmailWish {
 }
 
 /// Set where the warnings about your benches go
-#[utoipa::path(put, path = "/session/email", responses((status = OK, body = Account)))]
+#[utoipa::path(put, path = "/session/email", request_body = EmailWish, responses((status = OK, body = Account)))]
 async fn change_email(
     State(app): State<App>,
     caller: Caller,
@@ -109,7 +109,7 @@ struct PasswordWish {
 }
 
 /// Set your password; your other sessions end
-#[utoipa::path(put, path = "/session/password", responses((status = NO_CONTENT)))]
+#[utoipa::path(put, path = "/session/password", request_body = PasswordWish, responses((status = NO_CONTENT)))]
 async fn change_password(
     State(app): State<App>,
     visitor: Visitor,
@@ -146,7 +146,7 @@ async fn link(app: &App, visitor: &Visitor, name: String, reset: bool) -> Reply<
 }
 
 /// Make an account, and a link with which its owner signs in to choose a password
-#[utoipa::path(post, path = "/accounts", responses((status = CREATED, body = SignInLink)))]
+#[utoipa::path(post, path = "/accounts", request_body = AccountWish, responses((status = CREATED, body = SignInLink)))]
 async fn add_account(
     State(app): State<App>,
     visitor: Visitor,
@@ -158,7 +158,7 @@ async fn add_account(
 }
 
 /// Change an account
-#[utoipa::path(put, path = "/accounts/{name}", params(("name" = String, Path)), responses((status = OK, body = Account)))]
+#[utoipa::path(put, path = "/accounts/{name}", params(("name" = String, Path)), request_body = AccountChange, responses((status = OK, body = Account)))]
 async fn change_account(
     State(app): State<App>,
     caller: Caller,
@@ -181,7 +181,7 @@ pub struct LinkWish {
 }
 
 /// Make a one-time sign-in link
-#[utoipa::path(post, path = "/accounts/{name}/links", params(("name" = String, Path)), responses((status = CREATED, body = SignInLink)))]
+#[utoipa::path(post, path = "/accounts/{name}/links", params(("name" = String, Path)), request_body = LinkWish, responses((status = CREATED, body = SignInLink)))]
 async fn make_link(
     State(app): State<App>,
     visitor: Visitor,
@@ -192,6 +192,7 @@ async fn make_link(
 }
 
 #[derive(Debug, Serialize, Deserialize, IntoParams, clap::Args)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub struct AuditFilter {
     /// Only this user's

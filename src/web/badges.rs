@@ -17,6 +17,7 @@ pub(super) fn routes(all: Routes) -> Routes {
 
 /// Others are let through, because pages add their own to defeat caches.
 #[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 struct BadgeWish {
     /// Default: `main`, else `master`, else that of the latest verdict.
     branch: Option<String>,

@@ -72,6 +72,7 @@ pub(super) struct ProcessPath {
 }
 
 #[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 struct Position {
     /// Bytes already received or sent.
     #[serde(default)]
@@ -108,7 +109,7 @@ async fn list_benches(State(app): State<App>) -> Reply<Json<Vec<BenchStatus>>> {
 }
 
 /// Start a process, unless this id was started before
-#[utoipa::path(put, path = "/benches/{bench}/processes/{process}", params(ProcessPath), responses((status = NO_CONTENT)))]
+#[utoipa::path(put, path = "/benches/{bench}/processes/{process}", params(ProcessPath), request_body = ProcessWish, responses((status = NO_CONTENT)))]
 async fn start_process(
     OnBench(guest): OnBench,
     Path(at): Path<ProcessPath>,
@@ -165,7 +166,7 @@ async fn process_output(
     Ok(download(BYTES, Body::from_stream(frames)))
 }
 
-/// Send a process up to 2 MB of input; bytes that were sent before are dropped
+/// Send a process up to 2 MiB of input; bytes that were sent before are dropped
 #[utoipa::path(post, path = "/benches/{bench}/processes/{process}/input", params(ProcessPath, Position), request_body(content_type = BYTES), responses((status = NO_CONTENT)))]
 async fn process_input(
     OnBench(guest): OnBench,
@@ -178,7 +179,7 @@ async fn process_input(
 }
 
 /// Resize a process's terminal
-#[utoipa::path(put, path = "/benches/{bench}/processes/{process}/terminal", params(ProcessPath), responses((status = NO_CONTENT)))]
+#[utoipa::path(put, path = "/benches/{bench}/processes/{process}/terminal", params(ProcessPath), request_body = Terminal, responses((status = NO_CONTENT)))]
 async fn resize_terminal(
     OnBench(guest): OnBench,
     Path(at): Path<ProcessPath>,

@@ -1,7 +1,5 @@
 //! Webhooks, which anyone may send, and the approval of a fork's run.
 
-use std::time::Duration;
-
 use axum::extract::{Path, Request, State};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
@@ -11,11 +9,10 @@ use utoipa_axum::routes;
 
 use super::Need::Admin;
 use super::runs::{RunPath, RunView, view};
-use super::{App, Caller, Error, Json, Reply, Routes};
+use super::{App, Caller, Json, Reply, Routes};
 use crate::job::commits::{Heard, MAX_BODY};
 use crate::pool::Refusal;
 
-const PATIENCE: Duration = Duration::from_secs(30);
 const SMALL_BODY: usize = 256 << 10;
 /// A body is read before its sender is known, so only a few large ones are held at a time.
 static LARGE_BODIES: Semaphore = Semaphore::const_new(2);
@@ -53,8 +50,7 @@ async fn hook(State(app): State<App>, Path(forge): Path<String>, request: Reques
         }
         Reply::Ok((body, turn))
     };
-    let late = |_| Error::new(StatusCode::REQUEST_TIMEOUT, format!("the body did not arrive within {PATIENCE:?}"));
-    let (body, turn) = tokio::time::timeout(PATIENCE, read).await.map_err(late)??;
+    let (body, turn) = super::error::in_time(read).await??;
     let hear = move || {
         let _turn = turn;
         app.runs.hear(&forge, &request.headers, &body).inspect_err(|error| warn!(forge, "refused a webhook: {error:#}"))

@@ -1,5 +1,7 @@
 //! The one place where errors become HTTP.
 
+use std::time::Duration;
+
 use axum::extract::rejection::JsonRejection;
 use axum::extract::{FromRequest, OptionalFromRequest, Request};
 use axum::http::{StatusCode, header};
@@ -10,6 +12,11 @@ use serde::{Deserialize, Serialize};
 use crate::guest;
 use crate::pool::Refusal;
 use crate::store::NameTaken;
+use crate::units::{ByteSize, Span};
+
+/// Of a body that is read whole.
+pub const MAX_BODY: usize = 2 << 20;
+const BODY_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Failure {
@@ -71,7 +78,21 @@ impl IntoResponse for Error {
 #[derive(Default)]
 pub struct Json<T>(pub T);
 
+fn too_large() -> Error {
+    let limit = ByteSize(MAX_BODY as u64);
+    Error::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the request's body is over the limit of {limit}; send less"))
+}
+
+/// A sender who stalls must not hold on to what has arrived.
+pub async fn in_time<T>(body: impl Future<Output = T>) -> Result<T, Error> {
+    let late = || format!("the body did not arrive within {}", Span(BODY_PATIENCE));
+    tokio::time::timeout(BODY_PATIENCE, body).await.map_err(|_| Error::new(StatusCode::REQUEST_TIMEOUT, late()))
+}
+
 fn refuse(rejection: JsonRejection) -> Error {
+    if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE {
+        return too_large();
+    }
     let mut causes = std::iter::successors(Some(&rejection as &dyn std::error::Error), |cause| cause.source());
     let mistake = causes.find_map(|cause| cause.downcast_ref::<serde_path_to_error::Error<serde_json::Error>>());
     let Some(mistake) = mistake.filter(|mistake| mistake.inner().is_data()) else {
@@ -86,7 +107,7 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Json<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, Error> {
-        Ok(Json(<axum::Json<T> as FromRequest<S>>::from_request(request, state).await.map_err(refuse)?.0))
+        Ok(Json(in_time(<axum::Json<T> as FromRequest<S>>::from_request(request, state)).await?.map_err(refuse)?.0))
     }
 }
 
@@ -94,7 +115,8 @@ impl<T: DeserializeOwned, S: Send + Sync> OptionalFromRequest<S> for Json<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, state: &S) -> Result<Option<Self>, Error> {
-        let sent = <axum::Json<T> as OptionalFromRequest<S>>::from_request(request, state).await.map_err(refuse)?;
+        let sent =
+            in_time(<axum::Json<T> as OptionalFromRequest<S>>::from_request(request, state)).await?.map_err(refuse)?;
         Ok(sent.map(|sent| Json(sent.0)))
     }
 }
@@ -119,6 +141,9 @@ pub async fn as_json(response: Response) -> Response {
     let kind = response.headers().get(header::CONTENT_TYPE);
     if kind.is_some_and(|kind| !kind.as_bytes().starts_with(b"text/plain")) || !response.status().is_client_error() {
         return response;
+    }
+    if response.status() == StatusCode::PAYLOAD_TOO_LARGE {
+        return too_large().into_response();
     }
     let (mut parts, body) = response.into_parts();
     parts.headers.remove(header::CONTENT_TYPE);

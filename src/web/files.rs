@@ -27,6 +27,7 @@ pub(super) fn routes(all: Routes) -> Routes {
 }
 
 #[derive(Debug, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 pub struct Place {
     /// Absolute, or relative to `/work`.
     pub path: String,
@@ -60,6 +61,7 @@ async fn copy_in(OnBench(guest): OnBench, note: Noted, Query(place): Query<Place
 }
 
 #[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 struct OneFile {
     /// Absolute, or relative to `/work`.
     path: String,

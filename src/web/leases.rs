@@ -178,7 +178,7 @@ pub(super) fn view(pool: &Pool, lease: Lease) -> LeaseView {
 /// Ask for benches
 ///
 /// Answers at once: `active` if benches were warm, else `waiting`.
-#[utoipa::path(post, path = "/leases", responses((status = CREATED, body = LeaseView)))]
+#[utoipa::path(post, path = "/leases", request_body = LeaseWish, responses((status = CREATED, body = LeaseView)))]
 async fn create_lease(
     State(app): State<App>,
     caller: Caller,
@@ -191,6 +191,7 @@ async fn create_lease(
 }
 
 #[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 struct Whose {
     /// Only those that the token's user owns or shares.
@@ -212,6 +213,7 @@ async fn list_leases(
 }
 
 #[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 struct Poll {
     /// Holds the answer back until a lease that is not settled changes, for at most this long and one minute.
@@ -245,7 +247,7 @@ async fn release(State(app): State<App>, caller: Caller, Path(reference): Path<S
 }
 
 /// Make a lease last longer, or recover it from its grace period
-#[utoipa::path(post, path = "/leases/{lease}/extend", params(("lease" = String, Path)), responses((status = OK, body = LeaseView)))]
+#[utoipa::path(post, path = "/leases/{lease}/extend", params(("lease" = String, Path)), request_body = ExtensionWish, responses((status = OK, body = LeaseView)))]
 async fn extend(
     State(app): State<App>,
     caller: Caller,
@@ -258,7 +260,7 @@ async fn extend(
 }
 
 /// Let a colleague use a lease's benches
-#[utoipa::path(post, path = "/leases/{lease}/shares", params(("lease" = String, Path)), responses((status = OK, body = LeaseView)))]
+#[utoipa::path(post, path = "/leases/{lease}/shares", params(("lease" = String, Path)), request_body = ShareWish, responses((status = OK, body = LeaseView)))]
 async fn share(
     State(app): State<App>,
     caller: Caller,

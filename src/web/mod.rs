@@ -94,6 +94,7 @@ fn router(app: App) -> Router {
         .route(&format!("{API}/openapi.json"), get(async move || Json(document)))
         .route("/healthz", get("ok\n"))
         .fallback(pages::nowhere)
+        .layer(axum::extract::DefaultBodyLimit::max(error::MAX_BODY))
         .layer(middleware::map_response(error::as_json))
         .layer(middleware::from_fn_with_state(app.clone(), sites::divert))
         .with_state(app)
@@ -119,7 +120,8 @@ fn complete(document: &mut utoipa::openapi::OpenApi) {
         .content("application/json", content)
         .build();
     for operation in document.paths.paths.values_mut().flat_map(operations) {
-        operation.responses.responses.insert("default".into(), failure.clone().into());
+        // Not `default`, which would pass any status as documented.
+        operation.responses.responses.extend(["4XX", "5XX"].map(|class| (class.into(), failure.clone().into())));
     }
 }
 

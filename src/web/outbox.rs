@@ -44,6 +44,7 @@ impl From<Message> for MessageView {
 }
 
 #[derive(Debug, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub struct MessageFilter {
     /// Only those that wait or were given up.

@@ -50,6 +50,7 @@ async fn providers(State(app): State<App>) -> Reply<Json<Vec<ProviderStatus>>> {
 }
 
 #[derive(serde::Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 struct Period {
     /// From 1h to 30d. Default: 24h.

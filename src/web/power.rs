@@ -25,7 +25,7 @@ pub struct ChangeWish {
 /// Reboot, stop, power on or reset a bench
 ///
 /// It is done when the lease is `settled` again. The bench's `phase` and `note` then say how it went.
-#[utoipa::path(post, path = "/benches/{bench}/changes", params(("bench" = String, Path)), responses((status = ACCEPTED, body = LeaseView)))]
+#[utoipa::path(post, path = "/benches/{bench}/changes", params(("bench" = String, Path)), request_body = ChangeWish, responses((status = ACCEPTED, body = LeaseView)))]
 async fn change_bench(
     State(app): State<App>,
     caller: Caller,

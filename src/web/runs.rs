@@ -149,7 +149,7 @@ pub(super) struct RunPath {
 }
 
 /// Queue a run
-#[utoipa::path(post, path = "/runs", responses((status = CREATED, body = RunView)))]
+#[utoipa::path(post, path = "/runs", request_body = RunRequest, responses((status = CREATED, body = RunView)))]
 async fn create_run(
     State(app): State<App>,
     caller: Caller,
@@ -162,6 +162,7 @@ async fn create_run(
 }
 
 #[derive(Debug, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub struct Page {
     /// Only this job's.
@@ -219,6 +220,7 @@ async fn cancel(State(app): State<App>, caller: Caller, Path(at): Path<RunPath>)
 }
 
 #[derive(Debug, Default, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub struct LogWish {
     /// Stays open until the run has its verdict.
@@ -251,6 +253,7 @@ async fn run_log(State(app): State<App>, Path(at): Path<RunPath>, Query(wish): Q
 
 /// One of the three, as an offset that an excerpt or a step gave.
 #[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 struct ExcerptWish {
     from: Option<u64>,
@@ -290,6 +293,7 @@ async fn lease_like_run(
 }
 
 #[derive(Debug, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub struct TestFilter {
     /// Only the tests that failed or errored.
@@ -344,6 +348,7 @@ async fn files(State(app): State<App>, Path(at): Path<RunPath>) -> Reply<Json<Ve
 }
 
 #[derive(Debug, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 pub struct FileWish {
     /// As the list of files gives it.
     pub path: String,

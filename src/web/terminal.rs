@@ -33,6 +33,7 @@ pub(super) fn routes(all: Routes) -> Routes {
 }
 
 #[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 struct Position {
     /// Bytes of output already received.
     #[serde(default)]
@@ -61,7 +62,7 @@ async fn attach_terminal(
     Query(position): Query<Position>,
     upgrade: WebSocketUpgrade,
 ) -> Reply<Response> {
-    Ok(upgrade.max_message_size(MAX_MESSAGE).on_upgrade(async move |mut socket| {
+    Ok(upgrade.max_message_size(MAX_MESSAGE).max_frame_size(MAX_MESSAGE).on_upgrade(async move |mut socket| {
         let still_allowed = async || {
             let caller = app.people.identify(Some(&credential)).await?;
             Need::Tester.check(&caller)?;

@@ -16,9 +16,14 @@ fn every_route_is_described_and_refuses_in_one_shape() {
     let paths = document["paths"].as_object().unwrap();
     assert!(paths.len() > 20);
     for (path, operations) in paths {
-        let path = path.replace(['{', '}'], "");
-        for method in operations.as_object().unwrap().keys().map(|method| method.to_uppercase()) {
+        for (method, operation) in operations.as_object().unwrap() {
+            for parameter in operation["parameters"].as_array().into_iter().flatten() {
+                let in_path = path.contains(&format!("{{{}}}", parameter["name"].as_str().unwrap()));
+                assert_eq!(parameter["in"], if in_path { "path" } else { "query" }, "{path}: {parameter}");
+            }
+            let (method, path) = (method.to_uppercase(), path.replace(['{', '}'], ""));
             let (status, body) = yard.request(&method, &path, &yard.token(), Some("{"));
+            assert!(!body.contains("as JSON") || operation["requestBody"].is_object(), "{method} {path} reads a body");
             let answer: Value = serde_json::from_str(&body).unwrap();
             assert!(
                 status < 300 || (400..500).contains(&status) && answer["error"].is_string(),

@@ -45,6 +45,7 @@ mod isolation;
 mod jobs;
 mod kubernetes;
 mod leases;
+mod limits;
 mod notifications;
 mod packages;
 mod pages;

@@ -193,6 +193,10 @@ impl Yard {
         self.server.take().unwrap().finish().exits(0);
     }
 
+    pub fn server_process(&self) -> u32 {
+        self.server.as_ref().unwrap().child.id()
+    }
+
     pub fn server_log(&self) -> String {
         self.server.as_ref().unwrap().said()
     }

@@ -7,7 +7,7 @@ use git2::Oid;
 use reqwest::{Method, RequestBuilder};
 use serde::Deserialize;
 
-use super::http::{self, Clients};
+use super::http::Clients;
 use crate::lab::{Address, Hosts};
 use crate::settings::{Forge, ForgeKind, Settings};
 
@@ -123,7 +123,7 @@ impl<'a> Project<'a> {
     pub async fn request(&self, number: u64) -> Result<Request> {
         let folder = if self.forge.kind == ForgeKind::GitLab { "merge_requests" } else { "pulls" };
         let answer = self.call(Method::GET, &format!("{folder}/{number}"))?.send().await?.error_for_status()?;
-        let raw: RawRequest = serde_json::from_slice(&http::body(answer, MAX_ANSWER).await?)?;
+        let raw: RawRequest = serde_json::from_slice(&crate::bounded::answer(answer, MAX_ANSWER).await?)?;
         raw.read().context("the answer describes no request")
     }
 }

@@ -207,4 +207,20 @@ mod tests {
             assert_eq!(hint.request.unwrap().fork, fork, "{ends}");
         }
     }
+
+    #[test]
+    fn fuzz_webhooks() {
+        let samples = [
+            PUSH,
+            r#"{"repository":{"full_name":"a/b"},"pull_request":{"number":3,"state":"open","head":{"ref":"a","sha":"1111111111111111111111111111111111111111","repo":{"id":1}},"base":{"ref":"b","repo":{"id":1}}}}"#,
+            r#"{"project":{"path_with_namespace":"a/b"},"object_attributes":{"iid":3,"state":"opened","source_branch":"a","source_project_id":4,"target_project_id":4}}"#,
+            "payload=%7B%22repository%22%3A%7B%22full_name%22%3A%22a%2Fb%22%7D%7D",
+        ];
+        let headers = HeaderMap::new();
+        crate::fuzz::check(&samples, |body| {
+            let delivery = Delivery { kind: ForgeKind::Gitea, headers: &headers, body };
+            assert!(delivery.read("key").is_err());
+            delivery.hint(true).is_ok() | delivery.hint(false).is_ok()
+        });
+    }
 }

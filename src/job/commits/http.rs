@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use reqwest::{Client, Method, Proxy, RequestBuilder, Response, redirect};
+use reqwest::{Client, Method, Proxy, RequestBuilder, redirect};
 
 use crate::lab::Remote;
 
@@ -54,13 +54,4 @@ impl Clients {
 pub fn packet<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
     let length = usize::from_str_radix(str::from_utf8(rest.get(..4)?).ok()?, 16).ok()?;
     rest.split_off(..length.max(4))
-}
-
-pub async fn body(mut answer: Response, limit: usize) -> Result<Vec<u8>> {
-    let mut body = Vec::new();
-    while let Some(chunk) = answer.chunk().await? {
-        ensure!(body.len() + chunk.len() <= limit, "the answer is over {} MiB", limit >> 20);
-        body.extend_from_slice(&chunk);
-    }
-    Ok(body)
 }

@@ -79,7 +79,7 @@ async fn over_http(clients: &Clients, copy: &RepoCopy) -> Result<Listing> {
     let call = clients.git(copy.remote(), Method::GET, "info/refs?service=git-upload-pack")?;
     let answer = call.send().await.map_err(reqwest::Error::without_url)?;
     match answer.status() {
-        StatusCode::OK => Ok(peeled(&advertised(&http::body(answer, MAX_LISTING).await?)?)),
+        StatusCode::OK => Ok(peeled(&advertised(&crate::bounded::answer(answer, MAX_LISTING).await?)?)),
         status if status.is_redirection() => bail!("the host redirects; write the new address, or add `.git` to it"),
         status if status.is_client_error() => {
             bail!("the host answers {status}; check the URL, and its login under `git` in the server's settings")
@@ -121,5 +121,16 @@ mod tests {
         assert_eq!(listing, ["HEAD", "refs/tags/v1"].map(|name| (name.to_owned(), one.parse().unwrap())).into());
         assert!((0..whole.len()).all(|end| advertised(&whole.as_bytes()[..end]).is_err()));
         assert!(advertised(b"<html>Sign in</html>").is_err());
+    }
+
+    #[test]
+    fn fuzz_listings() {
+        let id = "1a".repeat(20);
+        let sample = format!(
+            "001e# service=git-upload-pack\n00000034{id} HEAD\0a\n003a{id} refs/tags/v1\n003d{id} refs/tags/v1^{{}}\n0000"
+        );
+        crate::fuzz::check(&[sample], |bytes| {
+            advertised(bytes).inspect(|refs| assert!(peeled(refs).len() <= refs.len())).is_ok()
+        });
     }
 }

@@ -29,7 +29,7 @@ pub async fn top_up(clients: &Clients, copy: &RepoCopy, refs: Vec<Ref>) -> Resul
         let call = clients.git(copy.remote(), Method::POST, "git-upload-pack")?;
         let call = call.header(CONTENT_TYPE, "application/x-git-upload-pack-request").body(wish(&missing, &here));
         let answer = call.send().await.and_then(|answer| answer.error_for_status());
-        pack = http::body(answer.map_err(reqwest::Error::without_url)?, MAX_PACK).await?;
+        pack = crate::bounded::answer(answer.map_err(reqwest::Error::without_url)?, MAX_PACK).await?;
         let mut rest = &pack[..];
         while !rest.starts_with(b"PACK") {
             http::packet(&mut rest).context("the host sent no pack")?;

@@ -111,3 +111,32 @@ fn kept_packages_expire_unless_they_are_spared() {
         assert_eq!(["1", "8", "20"].map(|name| packages.files.join(name).exists()), left);
     }
 }
+
+#[test]
+fn fuzz_indexes() {
+    let release = "Valid-Until: Sat, 01 Jan 2028 00:00:00 UTC\nAcquire-By-Hash: yes\nSHA256:\n SUM 0 main/binary-all/Packages.xz\n";
+    let repomd = r#"<repomd><data type="primary"><checksum type="sha256">SUM</checksum><location href="p.xml.gz"/><size>1</size></data></repomd>"#;
+    crate::fuzz::check(&[STANZA, PRIMARY, release, repomd].map(|text| text.replace("SUM", SUM)), |bytes| {
+        let packages =
+            [apt::packages, rpm::packages].map(|parse| parse(&mut &*bytes, &|_| true, &mut |_| Ok(())).is_ok());
+        let release = apt::Release::parse(bytes).and_then(|release| release.indexes("d/", Some("main"), "amd64"));
+        packages.contains(&true) | release.is_ok() | rpm::primary(bytes).is_ok()
+    });
+}
+
+#[test]
+fn fuzz_versions() {
+    crate::fuzz::check(&["1:2.0~rc1-3 1:2.0-3+b1 2.0^git1-1.el9", "1.0a0 1.00a 1.0.1"], |bytes| {
+        let text = String::from_utf8_lossy(bytes);
+        let [a, b, c, ..] = text.split(' ').collect::<Vec<_>>()[..] else { return false };
+        // Sorting may panic on an order that is not total.
+        for format in [Format::Apt, Format::Rpm] {
+            assert_eq!(format.compare(a, b), format.compare(b, a).reverse(), "{format:?}");
+            assert!(
+                format.compare(a, b) != format.compare(b, c) || format.compare(a, c) == format.compare(a, b),
+                "{format:?}"
+            );
+        }
+        true
+    });
+}

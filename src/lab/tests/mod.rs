@@ -2,6 +2,7 @@
 
 mod explaining;
 mod external;
+mod fuzzing;
 mod jobs;
 mod loading;
 mod playbooks;

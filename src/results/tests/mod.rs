@@ -35,3 +35,10 @@ fn merging_keeps_every_test_and_reason() {
     assert_eq!(report.counts().to_string(), "5 tests: 3 passed, 1 failed, 1 skipped");
     assert_eq!(report.aborted.unwrap(), "Bail out! a; Bail out! b");
 }
+
+#[test]
+fn merged_reasons_are_bounded() {
+    let mut report = Report::default();
+    (0..1000).for_each(|_| report.merge(read("ok 1\nBail out! no database")));
+    assert!(report.aborted.unwrap().len() < 2 * super::limits::MAX_MESSAGE_BYTES);
+}

@@ -61,3 +61,28 @@ proptest! {
         prop_assert!(parse(&file.as_bytes()[..at.index(file.len())]).is_err());
     }
 }
+
+#[test]
+fn fuzz_result_files() {
+    let samples = [
+        r#"<?xml version="1.0" encoding="UTF-8"?><testsuites><testsuite name="a" hostname="h" tests="3" errors="1">
+<testcase classname="c" name="é" time="1,234.5"><failure message="&#27;[1m&lt;">t</failure>
+<system-out><![CDATA[[[ATTACHMENT|a.png]]]]></system-out></testcase><testcase name="b"><flakyError/></testcase>
+<testcase name="s"><skipped/><properties><property name="attachment" value="p"/></properties></testcase></testsuite></testsuites>"#,
+        r#"<TestRun><TestSettings><Deployment runDeploymentRoot="d"/></TestSettings><Results>
+<UnitTestResult testId="1" testName="a(1, 2)" duration="1.02:03:04.5" outcome="Failed" relativeResultsDirectory="r">
+<Output><ErrorInfo><Message>m</Message><StackTrace>s</StackTrace></ErrorInfo></Output><ResultFiles><ResultFile path="a\b"/></ResultFiles>
+<InnerResults><UnitTestResult testName="i" outcome="Passed"/></InnerResults></UnitTestResult></Results>
+<TestDefinitions><UnitTest id="1"><TestMethod className="A.B, C"/></UnitTest></TestDefinitions><ResultSummary outcome="Failed"/></TestRun>"#,
+        "TAP version 14\n1..3\nok 1 - a \\# b # time=1.5ms\n# Subtest: s\n    not ok 1\n    1..1\nnot ok 2\n  ---\n  message: |\n    é\n  duration_ms: 3\n  ...\nok 3 # SKIP no\nBail out! x\n",
+        "[12:00:00] t/a.t .. \n1..1\nok 1\nok 12 ms ( 0.00 CPU)\nAll tests successful.\nFiles=1, Tests=1\nResult: PASS\n",
+    ];
+    crate::fuzz::check(&samples, |bytes| {
+        let Ok(report) = parse(bytes) else { return false };
+        for test in &report.tests {
+            assert!(test.name.len() <= crate::results::limits::MAX_NAME_BYTES);
+            assert!(![&test.suite, &test.name].iter().any(|line| line.contains(char::is_control)), "{test:?}");
+        }
+        true
+    });
+}

@@ -78,3 +78,11 @@ fn proves_output_has_a_stream_for_each_script() {
 fn colours_hide_no_point() {
     assert_eq!(outcomes(&read("1..2\n\x1b[32mok 1\x1b[0m\n\x1b[1;31mnot ok\x1b[0m 2\n")), [Passed, Failed]);
 }
+
+#[test]
+fn odd_line_ends_and_spaces_lose_no_test() {
+    let plain = "1..3\nok 1\nnot ok 2\nok 3 # SKIP slow\n";
+    for file in [plain.replace('\n', "\r"), plain.replace(' ', "\u{a0}")] {
+        assert_eq!(read(&file), read(plain));
+    }
+}
