@@ -228,7 +228,9 @@ impl Secret {
                 let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
                 // A secret that is read amiss only shows as somebody else's refusal.
                 ensure!(!malformed && !text.contains('\0'), "{} is not UTF-8 text; save it as UTF-8", path.display());
-                Ok(text.trim_end_matches(['\r', '\n']).into())
+                // Blank lines at the end are the editor's, but a space may belong to the secret.
+                let (secret, blank) = text.split_at(text.trim_end().len());
+                Ok([secret, blank.split(['\r', '\n']).next().unwrap_or_default()].concat())
             }
             _ => bail!("a secret is written `{{ env: NAME }}` or `{{ file: PATH }}`, one of the two"),
         }
@@ -394,6 +396,7 @@ mod tests {
             Secret { env: None, file: Some(file.path().into()) }.reveal().map_err(|error| format!("{error:#}"))
         };
         assert_eq!(reveal(b"\xff\xfea\0\xe9\0\r\0\n\0").unwrap(), "aé");
+        assert_eq!(reveal(b"a\nb \n  \n").unwrap(), "a\nb ");
         for (bytes, cause) in
             [(&b"a\xe9"[..], "not UTF-8"), (b"a\0b\0", "not UTF-8"), (&[b'a'; MAX_SECRET + 1], "than 1MiB")]
         {

@@ -8,6 +8,7 @@ const MEBIBYTE: usize = 1 << 20;
 const TEMPLATE: &str = "recipes/a/templates/t";
 
 /// Runs `line` in a small lab with `files` written over it, and expects `words` in what it says.
+#[allow(clippy::zombie_processes, reason = "wait4 reaps it, and tells what it used")]
 #[track_caller]
 fn capped(mebibytes: usize, line: &str, files: &[(String, String)], words: &str) {
     let dir = tempfile::tempdir().unwrap();

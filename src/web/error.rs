@@ -1,12 +1,14 @@
 //! The one place where errors become HTTP.
 
+use std::marker::PhantomData;
 use std::time::Duration;
 
 use axum::extract::rejection::JsonRejection;
 use axum::extract::{FromRequest, OptionalFromRequest, Request};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use serde::de::DeserializeOwned;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{DeserializeOwned, Deserializer, MapAccess, Visitor};
 use serde::{Deserialize, Serialize};
 
 use crate::guest;
@@ -78,6 +80,27 @@ impl IntoResponse for Error {
 #[derive(Default)]
 pub struct Json<T>(pub T);
 
+/// serde would also take a list for a struct, as its fields in their order.
+struct Object<T>(T);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Object<T> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_map(Object(PhantomData::<T>)).map(Object)
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for Object<PhantomData<T>> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a JSON object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, fields: A) -> Result<T, A::Error> {
+        T::deserialize(MapAccessDeserializer::new(fields))
+    }
+}
+
 fn too_large() -> Error {
     let limit = ByteSize(MAX_BODY as u64);
     Error::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the request's body is over the limit of {limit}; send less"))
@@ -107,7 +130,13 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Json<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, Error> {
-        Ok(Json(in_time(<axum::Json<T> as FromRequest<S>>::from_request(request, state)).await?.map_err(refuse)?.0))
+        Ok(Json(
+            in_time(<axum::Json<Object<T>> as FromRequest<S>>::from_request(request, state))
+                .await?
+                .map_err(refuse)?
+                .0
+                .0,
+        ))
     }
 }
 
@@ -115,9 +144,10 @@ impl<T: DeserializeOwned, S: Send + Sync> OptionalFromRequest<S> for Json<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, state: &S) -> Result<Option<Self>, Error> {
-        let sent =
-            in_time(<axum::Json<T> as OptionalFromRequest<S>>::from_request(request, state)).await?.map_err(refuse)?;
-        Ok(sent.map(|sent| Json(sent.0)))
+        let sent = in_time(<axum::Json<Object<T>> as OptionalFromRequest<S>>::from_request(request, state))
+            .await?
+            .map_err(refuse)?;
+        Ok(sent.map(|sent| Json(sent.0.0)))
     }
 }
 

@@ -89,6 +89,8 @@ fn router(app: App) -> Router {
         OpenApiRouter::with_openapi(<Document as utoipa::OpenApi>::openapi()).nest(API, api).split_for_parts();
     complete(&mut document);
     document.extensions = Some(ExtensionsBuilder::new().add("x-pages", serde_json::json!(pages)).build());
+    let mut document = serde_json::json!(document);
+    widen_unsigned(&mut document);
     let document = Arc::new(document);
     api.merge(others)
         .route(&format!("{API}/openapi.json"), get(async move || Json(document)))
@@ -122,6 +124,18 @@ fn complete(document: &mut utoipa::openapi::OpenApi) {
     for operation in document.paths.paths.values_mut().flat_map(operations) {
         // Not `default`, which would pass any status as documented.
         operation.responses.responses.extend(["4XX", "5XX"].map(|class| (class.into(), failure.clone().into())));
+    }
+}
+
+/// utoipa gives unsigned numbers the signed format of their width, which half of them don't fit.
+fn widen_unsigned(part: &mut serde_json::Value) {
+    if part["minimum"] == 0 && part["format"].is_string() {
+        part["format"] = if part["format"] == "int32" { "int64" } else { "uint64" }.into();
+    }
+    match part {
+        serde_json::Value::Array(items) => items.iter_mut().for_each(widen_unsigned),
+        serde_json::Value::Object(fields) => fields.values_mut().for_each(widen_unsigned),
+        _ => {}
     }
 }
 

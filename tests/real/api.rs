@@ -57,6 +57,7 @@ fn a_run_needs_only_curl() {
     }
     let (status, body) = call("POST", "leases", Some(r#"{"roles": ["r"], "tll": "1h"}"#));
     assert!(status == 422 && body.contains("unknown field `tll`"), "{body}");
+    assert!(call("POST", "leases", Some(r#"[["r"]]"#)).1.contains("expected a JSON object"));
     std::fs::write(yard.path("huge"), vec![b' '; 3 << 20]).unwrap();
     assert_eq!(call("POST", "runs", Some(&format!("@{}", yard.path("huge").display()))).0, 413);
 }
