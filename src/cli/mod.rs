@@ -96,6 +96,8 @@ enum Command {
     SshConfig,
     #[command(hide = true)]
     SshProxy(ssh::Proxy),
+    #[command(hide = true, name = crate::lab::apart::COMMAND)]
+    RenderTemplate,
     /// Make a lease last longer
     Extend(lease::Extend),
     /// Let a colleague use a lease's benches
@@ -169,6 +171,7 @@ const NOT_IN_CLIENT: [&str; 9] =
 
 /// Returns the exit status.
 pub fn main() -> u8 {
+    crate::lab::apart::enable();
     start(Arguments::command(), dispatch_all)
 }
 
@@ -224,6 +227,7 @@ async fn dispatch_all(Arguments { json, command }: Arguments) -> Result<u8> {
     match command {
         Command::Check(check) => return check.execute(json),
         Command::Doctor(config) => return doctor::examine(&config.load()?).await,
+        Command::RenderTemplate => crate::lab::apart::serve(),
         Command::Init(init) => init.execute(),
         Command::Explain(explain) => explain.execute(json).await,
         Command::Serve(serve) => serve.execute(json).await,
@@ -252,6 +256,7 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Init(_)
         | Command::Check(_)
         | Command::Explain(_)
+        | Command::RenderTemplate
         | Command::Serve(_)
         | Command::Doctor(_)
         | Command::Purge(_)

@@ -133,7 +133,10 @@ async fn a_lease_goes_through_its_phases_its_grace_and_its_end() -> Result<()> {
     assert!(store.reset(pair.id, benches[1]).await?);
     assert!(store.grant(&store.find_lease("pair-1").await?.unwrap(), "here", &terms).await?);
     store.lose(benches[2], "gone").await?;
-    assert!(!store.lose_lease(pair.id, benches[1], "was reset").await? && store.lose_lease(pair.id, benches[3], "all gone").await?);
+    assert!(
+        !store.lose_lease(pair.id, benches[1], "was reset").await?
+            && store.lose_lease(pair.id, benches[3], "all gone").await?
+    );
     assert_eq!(store.find_lease("pair").await?.unwrap().state, LeaseState::Lost);
 
     assert!(!store.expire(single.id, now).await? && store.begin_grace(single.id, later, later).await?);

@@ -1,15 +1,24 @@
 //! The one place where errors become HTTP.
 
+use std::marker::PhantomData;
+use std::time::Duration;
+
 use axum::extract::rejection::JsonRejection;
 use axum::extract::{FromRequest, OptionalFromRequest, Request};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use serde::de::DeserializeOwned;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{DeserializeOwned, Deserializer, MapAccess, Visitor};
 use serde::{Deserialize, Serialize};
 
 use crate::guest;
 use crate::pool::Refusal;
 use crate::store::{NameTaken, is_bad_text, is_outage};
+use crate::units::{ByteSize, Span};
+
+/// Of a body that is read whole.
+pub const MAX_BODY: usize = 2 << 20;
+const BODY_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Failure {
@@ -78,7 +87,42 @@ impl IntoResponse for Error {
 #[derive(Default)]
 pub struct Json<T>(pub T);
 
+/// serde would also take a list for a struct, as its fields in their order.
+struct Object<T>(T);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Object<T> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_map(Object(PhantomData::<T>)).map(Object)
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for Object<PhantomData<T>> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a JSON object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, fields: A) -> Result<T, A::Error> {
+        T::deserialize(MapAccessDeserializer::new(fields))
+    }
+}
+
+fn too_large() -> Error {
+    let limit = ByteSize(MAX_BODY as u64);
+    Error::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the request's body is over the limit of {limit}; send less"))
+}
+
+/// A sender who stalls must not hold on to what has arrived.
+pub async fn in_time<T>(body: impl Future<Output = T>) -> Result<T, Error> {
+    let late = || format!("the body did not arrive within {}", Span(BODY_PATIENCE));
+    tokio::time::timeout(BODY_PATIENCE, body).await.map_err(|_| Error::new(StatusCode::REQUEST_TIMEOUT, late()))
+}
+
 fn refuse(rejection: JsonRejection) -> Error {
+    if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE {
+        return too_large();
+    }
     let mut causes = std::iter::successors(Some(&rejection as &dyn std::error::Error), |cause| cause.source());
     let mistake = causes.find_map(|cause| cause.downcast_ref::<serde_path_to_error::Error<serde_json::Error>>());
     let Some(mistake) = mistake.filter(|mistake| mistake.inner().is_data()) else {
@@ -93,7 +137,13 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Json<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, Error> {
-        Ok(Json(<axum::Json<T> as FromRequest<S>>::from_request(request, state).await.map_err(refuse)?.0))
+        Ok(Json(
+            in_time(<axum::Json<Object<T>> as FromRequest<S>>::from_request(request, state))
+                .await?
+                .map_err(refuse)?
+                .0
+                .0,
+        ))
     }
 }
 
@@ -101,8 +151,10 @@ impl<T: DeserializeOwned, S: Send + Sync> OptionalFromRequest<S> for Json<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, state: &S) -> Result<Option<Self>, Error> {
-        let sent = <axum::Json<T> as OptionalFromRequest<S>>::from_request(request, state).await.map_err(refuse)?;
-        Ok(sent.map(|sent| Json(sent.0)))
+        let sent = in_time(<axum::Json<Object<T>> as OptionalFromRequest<S>>::from_request(request, state))
+            .await?
+            .map_err(refuse)?;
+        Ok(sent.map(|sent| Json(sent.0.0)))
     }
 }
 
@@ -126,6 +178,9 @@ pub async fn as_json(response: Response) -> Response {
     let kind = response.headers().get(header::CONTENT_TYPE);
     if kind.is_some_and(|kind| !kind.as_bytes().starts_with(b"text/plain")) || !response.status().is_client_error() {
         return response;
+    }
+    if response.status() == StatusCode::PAYLOAD_TOO_LARGE {
+        return too_large().into_response();
     }
     let (mut parts, body) = response.into_parts();
     parts.headers.remove(header::CONTENT_TYPE);

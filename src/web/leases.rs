@@ -9,7 +9,7 @@ use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
 use super::Need::{Tester, Viewer};
-use super::{App, Caller, Json, Noted, Reply, Routes};
+use super::{App, Caller, Json, Noted, Once, Reply, Routes};
 use crate::ids::{BenchId, LeaseId};
 use crate::moment::Moment;
 use crate::pool::{BuildStep, LeaseRequest, Pool, Refusal, Waiting};
@@ -178,15 +178,15 @@ pub(super) fn view(pool: &Pool, lease: Lease) -> LeaseView {
 /// Ask for benches
 ///
 /// Answers at once: `active` if benches were warm, else `waiting`.
-#[utoipa::path(post, path = "/leases", params(("Idempotency-Key" = Option<String>, Header, description = "Repeating a request under the same key returns what the first one made")),  responses((status = CREATED, body = LeaseView)))]
+#[utoipa::path(post, path = "/leases", params(Once), request_body = LeaseWish, responses((status = CREATED, body = LeaseView)))]
 async fn create_lease(
     State(app): State<App>,
     caller: Caller,
     note: Noted,
-    headers: axum::http::HeaderMap,
+    Once { key }: Once,
     Json(wish): Json<LeaseWish>,
 ) -> Reply<(StatusCode, Json<LeaseView>)> {
-    let lease = match super::idempotency_key(&headers) {
+    let lease = match key.as_deref() {
         Some(key) => app.pool.lease_once(&caller, key, wish.request(&app.pool)?).await?,
         None => app.pool.lease(&caller, wish.request(&app.pool)?).await?,
     };
@@ -195,6 +195,7 @@ async fn create_lease(
 }
 
 #[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 struct Whose {
     /// Only those that the token's user owns or shares.
@@ -216,6 +217,7 @@ async fn list_leases(
 }
 
 #[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 struct Poll {
     /// Holds the answer back until a lease that is not settled changes, for at most this long and one minute.
@@ -249,7 +251,7 @@ async fn release(State(app): State<App>, caller: Caller, Path(reference): Path<S
 }
 
 /// Make a lease last longer, or recover it from its grace period
-#[utoipa::path(post, path = "/leases/{lease}/extend", params(("lease" = String, Path)), responses((status = OK, body = LeaseView)))]
+#[utoipa::path(post, path = "/leases/{lease}/extend", params(("lease" = String, Path)), request_body = ExtensionWish, responses((status = OK, body = LeaseView)))]
 async fn extend(
     State(app): State<App>,
     caller: Caller,
@@ -262,7 +264,7 @@ async fn extend(
 }
 
 /// Let a colleague use a lease's benches
-#[utoipa::path(post, path = "/leases/{lease}/shares", params(("lease" = String, Path)), responses((status = OK, body = LeaseView)))]
+#[utoipa::path(post, path = "/leases/{lease}/shares", params(("lease" = String, Path)), request_body = ShareWish, responses((status = OK, body = LeaseView)))]
 async fn share(
     State(app): State<App>,
     caller: Caller,

@@ -97,11 +97,14 @@ fn router(app: App) -> Router {
         OpenApiRouter::with_openapi(<Document as utoipa::OpenApi>::openapi()).nest(API, api).split_for_parts();
     complete(&mut document);
     document.extensions = Some(ExtensionsBuilder::new().add("x-pages", serde_json::json!(pages)).build());
+    let mut document = serde_json::json!(document);
+    widen_unsigned(&mut document);
     let document = Arc::new(document);
     api.merge(others)
         .route(&format!("{API}/openapi.json"), get(async move || Json(document)))
         .route("/healthz", get("ok\n"))
         .fallback(pages::nowhere)
+        .layer(axum::extract::DefaultBodyLimit::max(error::MAX_BODY))
         .layer(middleware::map_response(error::as_json))
         .layer(middleware::from_fn_with_state(app.clone(), sites::divert))
         .with_state(app)
@@ -127,7 +130,20 @@ fn complete(document: &mut utoipa::openapi::OpenApi) {
         .content("application/json", content)
         .build();
     for operation in document.paths.paths.values_mut().flat_map(operations) {
-        operation.responses.responses.insert("default".into(), failure.clone().into());
+        // Not `default`, which would pass any status as documented.
+        operation.responses.responses.extend(["4XX", "5XX"].map(|class| (class.into(), failure.clone().into())));
+    }
+}
+
+/// utoipa gives unsigned numbers the signed format of their width, which half of them don't fit.
+fn widen_unsigned(part: &mut serde_json::Value) {
+    if part["minimum"] == 0 && part["format"].is_string() {
+        part["format"] = if part["format"] == "int32" { "int64" } else { "uint64" }.into();
+    }
+    match part {
+        serde_json::Value::Array(items) => items.iter_mut().for_each(widen_unsigned),
+        serde_json::Value::Object(fields) => fields.values_mut().for_each(widen_unsigned),
+        _ => {}
     }
 }
 
@@ -158,8 +174,21 @@ async fn download_file(content_type: &'static str, path: &std::path::Path) -> Re
     ))
 }
 
-fn idempotency_key(headers: &axum::http::HeaderMap) -> Option<&str> {
-    headers.get(IDEMPOTENCY_KEY)?.to_str().ok().filter(|key| !key.is_empty())
+#[derive(serde::Serialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Header)]
+struct Once {
+    /// Repeating a request under the same key returns what the first one made.
+    #[serde(rename = "Idempotency-Key")]
+    #[param(nullable = false)]
+    key: Option<String>,
+}
+
+impl<S: Sync> axum::extract::FromRequestParts<S> for Once {
+    type Rejection = std::convert::Infallible;
+
+    async fn from_request_parts(request: &mut axum::http::request::Parts, _: &S) -> Result<Once, Self::Rejection> {
+        Ok(Once { key: visitor::header(request, IDEMPOTENCY_KEY).filter(|key| !key.is_empty()).map(Into::into) })
+    }
 }
 
 fn reader(body: axum::body::Body) -> impl tokio::io::AsyncRead + Unpin {

@@ -14,7 +14,7 @@ use utoipa_axum::routes;
 
 use super::Need::{Tester, Viewer};
 use super::leases::{self, LeaseView, LeasedBench};
-use super::{App, BYTES, Caller, Json, Noted, Reply, Routes, TEXT, download, reader, save_as};
+use super::{App, BYTES, Caller, Json, Noted, Once, Reply, Routes, TEXT, download, reader, save_as};
 use crate::ids::{LeaseId, RunId};
 use crate::job::{Cause, Excerpt, Order, RunFile, RunRequest, StepView, Stretch, Summary, TestOutcome};
 use crate::lab::cell_label;
@@ -149,20 +149,21 @@ pub(super) struct RunPath {
 }
 
 /// Queue a run
-#[utoipa::path(post, path = "/runs", params(("Idempotency-Key" = Option<String>, Header, description = "Repeating a request under the same key returns what the first one made")),  responses((status = CREATED, body = RunView)))]
+#[utoipa::path(post, path = "/runs", params(Once), request_body = RunRequest, responses((status = CREATED, body = RunView)))]
 async fn create_run(
     State(app): State<App>,
     caller: Caller,
     note: Noted,
-    headers: axum::http::HeaderMap,
+    Once { key }: Once,
     Json(request): Json<RunRequest>,
 ) -> Reply<(StatusCode, Json<RunView>)> {
-    let run = app.runs.submit(&caller, super::idempotency_key(&headers), request).await?;
+    let run = app.runs.submit(&caller, key.as_deref(), request).await?;
     note.add(run.id);
     Ok((StatusCode::CREATED, view(&app, run).await?))
 }
 
 #[derive(Debug, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub struct Page {
     /// Only this job's.
@@ -220,6 +221,7 @@ async fn cancel(State(app): State<App>, caller: Caller, Path(at): Path<RunPath>)
 }
 
 #[derive(Debug, Default, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub struct LogWish {
     /// Stays open until the run has its verdict.
@@ -252,6 +254,7 @@ async fn run_log(State(app): State<App>, Path(at): Path<RunPath>, Query(wish): Q
 
 /// One of the three, as an offset that an excerpt or a step gave.
 #[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 struct ExcerptWish {
     from: Option<u64>,
@@ -291,6 +294,7 @@ async fn lease_like_run(
 }
 
 #[derive(Debug, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub struct TestFilter {
     /// Only the tests that failed or errored.
@@ -345,6 +349,7 @@ async fn files(State(app): State<App>, Path(at): Path<RunPath>) -> Reply<Json<Ve
 }
 
 #[derive(Debug, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 pub struct FileWish {
     /// As the list of files gives it.
     pub path: String,

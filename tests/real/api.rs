@@ -16,9 +16,14 @@ fn every_route_is_described_and_refuses_in_one_shape() {
     let paths = document["paths"].as_object().unwrap();
     assert!(paths.len() > 20);
     for (path, operations) in paths {
-        let path = path.replace(['{', '}'], "");
-        for method in operations.as_object().unwrap().keys().map(|method| method.to_uppercase()) {
+        for (method, operation) in operations.as_object().unwrap() {
+            for parameter in operation["parameters"].as_array().into_iter().flatten() {
+                let in_path = path.contains(&format!("{{{}}}", parameter["name"].as_str().unwrap()));
+                assert_eq!(parameter["in"], if in_path { "path" } else { "query" }, "{path}: {parameter}");
+            }
+            let (method, path) = (method.to_uppercase(), path.replace(['{', '}'], ""));
             let (status, body) = yard.request(&method, &path, &yard.token(), Some("{"));
+            assert!(!body.contains("as JSON") || operation["requestBody"].is_object(), "{method} {path} reads a body");
             let answer: Value = serde_json::from_str(&body).unwrap();
             assert!(
                 status < 300 || (400..500).contains(&status) && answer["error"].is_string(),
@@ -52,6 +57,7 @@ fn a_run_needs_only_curl() {
     }
     let (status, body) = call("POST", "leases", Some(r#"{"roles": ["r"], "tll": "1h"}"#));
     assert!(status == 422 && body.contains("unknown field `tll`"), "{body}");
+    assert!(call("POST", "leases", Some(r#"[["r"]]"#)).1.contains("expected a JSON object"));
     std::fs::write(yard.path("huge"), vec![b' '; 3 << 20]).unwrap();
     assert_eq!(call("POST", "runs", Some(&format!("@{}", yard.path("huge").display()))).0, 413);
 }

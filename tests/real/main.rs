@@ -47,6 +47,7 @@ mod isolation;
 mod jobs;
 mod kubernetes;
 mod leases;
+mod limits;
 mod load;
 mod metrics;
 mod notifications;
