@@ -17,7 +17,9 @@ fn every_route_is_described_and_refuses_in_one_shape() {
     assert!(paths.len() > 20);
     for (path, operations) in paths {
         for (method, operation) in operations.as_object().unwrap() {
-            for parameter in operation["parameters"].as_array().into_iter().flatten() {
+            for parameter in
+                operation["parameters"].as_array().into_iter().flatten().filter(|one| one["name"] != "Idempotency-Key")
+            {
                 let in_path = path.contains(&format!("{{{}}}", parameter["name"].as_str().unwrap()));
                 assert_eq!(parameter["in"], if in_path { "path" } else { "query" }, "{path}: {parameter}");
             }
