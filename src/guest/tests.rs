@@ -193,6 +193,22 @@ async fn the_real_agent_holds_no_endless_body() {
     guest.ping().await.unwrap();
 }
 
+#[tokio::test]
+async fn the_real_agent_drops_a_server_once_a_later_one_has_come() {
+    let agent = Arc::new(benchyard_agent::Agent::default());
+    let connect = async |epoch| {
+        let (channel, far) = channel();
+        let (from, to) = tokio::io::split(far);
+        tokio::spawn(agent.clone().serve(from, to));
+        let guest = Guest::greet(channel, epoch).await.unwrap();
+        guest.ping().await.map(|()| guest).unwrap()
+    };
+    let (former, _same) = (connect(1).await, connect(1).await);
+    former.ping().await.unwrap();
+    let _later = connect(2).await;
+    assert!(matches!(former.ping().await, Err(Error::Lost)));
+}
+
 #[test]
 fn fuzz_connections() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();

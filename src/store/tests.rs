@@ -139,6 +139,9 @@ async fn a_lease_goes_through_its_phases_its_grace_and_its_end() -> Result<()> {
     );
     assert_eq!(store.find_lease("pair").await?.unwrap().state, LeaseState::Lost);
 
+    store.postpone_leases(later, 2 * HOUR).await?;
+    assert_eq!(store.lease(single.id).await?.unwrap().deadline, single.deadline + 2 * HOUR);
+    store.bring_leases_forward(2 * HOUR, HOUR, HOUR).await?;
     assert!(!store.expire(single.id, now).await? && store.begin_grace(single.id, later, later).await?);
     let in_grace = store.lease(single.id).await?.unwrap();
     for _ in 0..2 {

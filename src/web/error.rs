@@ -18,7 +18,7 @@ use crate::units::{ByteSize, Span};
 
 /// Of a body that is read whole.
 pub const MAX_BODY: usize = 2 << 20;
-const BODY_PATIENCE: Duration = Duration::from_secs(30);
+pub const BODY_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Failure {

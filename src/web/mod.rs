@@ -11,6 +11,7 @@ pub mod files;
 mod guard;
 pub mod jobs;
 pub mod leases;
+mod listen;
 mod metrics;
 pub mod outbox;
 mod pages;

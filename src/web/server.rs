@@ -15,7 +15,7 @@ use tracing::{info, warn};
 
 use super::accounts::link_to;
 use super::tls::Renewing;
-use super::{App, router, servers};
+use super::{App, listen, router, servers};
 use crate::ids::InstallationId;
 use crate::installation::Folder;
 use crate::job::Runs;
@@ -74,18 +74,17 @@ impl Process {
         Ok(Leading { routes: router(app.clone()), app, pools: tokio::spawn(pool.run()) })
     }
 
-    pub fn listen(&self, listener: TcpListener, routes: Router) -> Result<JoinHandle<std::io::Result<()>>> {
-        let routes = routes.into_make_service_with_connect_info::<SocketAddr>();
-        let stopped = self.stopping.clone().cancelled_owned();
+    pub fn listen(&self, listener: TcpListener, routes: Router) -> Result<JoinHandle<()>> {
+        // Builds each route's service now, and not for each request.
+        let (routes, stopping) = (routes.with_state(()), self.stopping.clone());
         Ok(match self.tls.clone() {
             Some(tls) => {
                 let listener = tls_listener::TlsListener::new(tls.acceptor()?, listener)
                     .tap_io(|stream| _ = stream.get_ref().0.set_nodelay(true));
-                tokio::spawn(axum::serve(listener, routes).with_graceful_shutdown(stopped).into_future())
+                tokio::spawn(listen::serve(listener, routes, stopping))
             }
             None => {
-                let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
-                tokio::spawn(axum::serve(listener, routes).with_graceful_shutdown(stopped).into_future())
+                tokio::spawn(listen::serve(listener.tap_io(|socket| _ = socket.set_nodelay(true)), routes, stopping))
             }
         })
     }
@@ -97,7 +96,7 @@ impl Process {
         }
     }
 
-    pub async fn stop(&self, leading: Option<Leading>, http: JoinHandle<std::io::Result<()>>) -> Result<()> {
+    pub async fn stop(&self, leading: Option<Leading>, http: JoinHandle<()>) -> Result<()> {
         info!("stopping; benches and their commands keep running (`benchyard purge` removes them)");
         self.stopping.cancel();
         _ = tokio::time::timeout(DRAIN, http).await;

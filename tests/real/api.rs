@@ -63,3 +63,12 @@ fn a_run_needs_only_curl() {
     std::fs::write(yard.path("huge"), vec![b' '; 3 << 20]).unwrap();
     assert_eq!(call("POST", "runs", Some(&format!("@{}", yard.path("huge").display()))).0, 413);
 }
+
+#[test]
+fn a_simulated_provider_serves_a_large_pool_and_says_that_it_runs_nothing() {
+    let providers = json!({ "providers": { "pretend": { "kind": "simulated" } } });
+    let yard = Yard::with(Flavour::Podman, providers, &[("roles/r.yaml", &tiny("pool: { warm: 100 }"))]);
+    yard.warm("r", 100);
+    yard.by("run r -- false").exits(1);
+    assert!(yard.provider("pretend")["notices"][0].as_str().unwrap().contains("runs nothing"));
+}

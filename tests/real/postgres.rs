@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::support::{Ran, Running, run, source, until};
+use crate::support::{HOST, Ran, Running, run, source, until};
 
 pub struct Postgres {
     server: Option<Running>,
@@ -31,6 +31,28 @@ impl Postgres {
     pub fn sql(&self, database: &str, sql: &str) -> Ran {
         let psql = format!("{}/postgres/bin/psql", std::env::var("BENCHYARD_PROGRAMS").unwrap());
         run(Command::new(psql).args(["-XAt", "-c", sql, &self.url(database)]))
+    }
+
+    /// Also listens on the network, with TLS and a password. Returns the URL there, without the password.
+    pub fn expose(&mut self, database: &str, password: &str) -> String {
+        let make = format!(
+            "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout server.key -out server.crt -subj /CN=db \
+             -addext subjectAltName=IP:{HOST} -addext basicConstraints=critical,CA:FALSE"
+        );
+        let data = self.dir.path().join("data");
+        run(Command::new("openssl").args(make.split(' ')).current_dir(&data)).exits(0);
+        std::fs::write(data.join("pg_hba.conf"), "local all all trust\nhostssl all yard all scram-sha-256").unwrap();
+        for sql in [
+            &format!("CREATE USER yard PASSWORD '{password}'"),
+            &format!("CREATE DATABASE {database} OWNER yard"),
+            &format!("ALTER SYSTEM SET listen_addresses = '{HOST}'"),
+            "ALTER SYSTEM SET ssl = on",
+        ] {
+            self.sql("postgres", sql).exits(0);
+        }
+        self.kill();
+        self.restart();
+        format!("postgres://yard@{HOST}/{database}?sslmode=verify-full&sslrootcert={}/server.crt", data.display())
     }
 
     /// SIGKILL for each of its processes.

@@ -12,7 +12,7 @@ use serde_json::json;
 use crate::people::Client;
 use crate::postgres::Postgres;
 use crate::server::Server;
-use crate::support::{PERSON, run, until};
+use crate::support::{HOST, PERSON, run, until};
 use crate::witness::Witness;
 use crate::yard::{Flavour, Yard, benchyard, tiny};
 
@@ -178,6 +178,28 @@ fn servers_trust_each_other_alone_and_refuse_what_would_lose_data() {
     postgres.sql("yard", "UPDATE _sqlx_migrations SET version = 9999 WHERE version = 1").exits(0);
     refusal(&yard, "serve", "a newer Benchyard has written it");
     postgres.sql("yard", "UPDATE _sqlx_migrations SET version = 1 WHERE version = 9999").exits(0);
+}
+
+#[test]
+fn servers_on_two_hosts_find_each_other_through_a_database_with_tls_and_a_password() {
+    let (mut postgres, password) = (Postgres::start(), "p@ss w/rd&+%");
+    let providers = json!({ "here": { "kind": "podman", "host": "two" } });
+    let settings = json!({ "database": postgres.expose("yard", password), "database_password": { "file": "password" },
+        "storage": { "url": "./shared" }, "providers": providers, "server": { "host": "one" } });
+    let mut yard = Yard::stopped(Flavour::Podman, settings, &[("roles/r.yaml", &tiny(""))]);
+    std::fs::write(yard.path("password"), "hunter2\n").unwrap();
+    assert!(!run(yard.local().arg("serve")).exits(1).says("password authentication failed").err.contains("hunter2"));
+    std::fs::write(yard.path("password"), password).unwrap();
+    let leader = Server::start(&mut yard, "benchyard");
+    let queued = yard.background("run r -- mkdir /used");
+    until("it told why", || queued.said(), |said| said.contains("waits for a server on host two"));
+
+    yard.configure("benchyard.yaml", json!({ "listen": "0.0.0.0:0", "data": "data-two", "server": { "host": "two" } }));
+    let _host = Server::start(&mut yard, "benchyard");
+    queued.finish().exits(0);
+    let two = yard.by("servers").text().lines().find(|line| line.starts_with("two")).unwrap().to_owned();
+    assert!(two.contains(&format!("http://{HOST}:")) && two.contains("here") && leader.leads(), "{two}");
+    yard.assert_no_leak(0);
 }
 
 #[tokio::test]

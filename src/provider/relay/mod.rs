@@ -157,3 +157,39 @@ impl Provider for Relay {
         self.call(Call::Close).await
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use tokio::time::timeout;
+
+    use super::*;
+    use crate::guest::Guest;
+    use crate::ids::InstallationId;
+    use crate::lab::{Network, Size};
+    use crate::provider::{Images, open_all};
+
+    #[tokio::test(start_paused = true)]
+    async fn nothing_reaches_a_provider_or_an_agent_while_the_term_has_lapsed() -> Result<()> {
+        let (settings, dir) = (crate::yaml::parse("", b"providers: { a: { kind: simulated } }")?, tempfile::tempdir()?);
+        let (_, own) = open_all(&settings, InstallationId::random(), dir.path(), &Images::new(&settings)).remove(0);
+        let (term, bench, long) = (Term::endless(), BenchId::random(), Duration::from_secs(60));
+        let relay = Relay::new(own.clone(), None, term.clone());
+        let origin = Origin { holds: Holds::Image, image_digest: String::new(), parts: Vec::new(), detail: ().into() };
+        let size = Size { cpus: 1, memory: 1, disk: 1 };
+        relay
+            .create(&Machine { bench, hostname: "a".into(), size, network: Network::None, origin, becomes: None })
+            .await?;
+        let guest = Guest::greet(relay.connect(bench).await?, 1).await?;
+
+        term.last_until(Duration::ZERO);
+        let mut ping = std::pin::pin!(guest.ping());
+        assert!(timeout(long, &mut ping).await.is_err() && timeout(long, relay.destroy(bench)).await.is_err());
+        assert!(own.is_running(bench).await?);
+        term.last_until(Duration::MAX);
+        ping.await?;
+        assert!(!term.has_lasted(long));
+        Ok(())
+    }
+}

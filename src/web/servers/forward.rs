@@ -16,6 +16,7 @@ use hyper_util::rt::TokioIo;
 use crate::peers::Peers;
 use crate::store::Server;
 use crate::web::IDEMPOTENCY_KEY;
+use crate::web::error::BODY_PATIENCE;
 
 /// The address from which the forwarding server got the request.
 pub const VISITOR: &str = "benchyard-visitor";
@@ -51,7 +52,10 @@ impl Held {
             Some(body) if body.size_hint().upper().is_none_or(|size| size > KEPT) => {
                 return Ok(reqwest::Body::wrap_stream(body.into_data_stream()));
             }
-            Some(body) => self.kept = Some(axum::body::to_bytes(body, KEPT as usize).await?),
+            Some(body) => {
+                let whole = tokio::time::timeout(BODY_PATIENCE, axum::body::to_bytes(body, KEPT as usize)).await;
+                self.kept = Some(whole.context("the request's body did not arrive")??);
+            }
             None => {}
         }
         Ok(self.kept.clone().unwrap_or_default().into())
