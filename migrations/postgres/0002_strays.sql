@@ -6,3 +6,5 @@ CREATE TABLE strays (
     bench    TEXT COLLATE "C" NOT NULL,
     PRIMARY KEY (provider, bench)
 );
+
+ALTER TABLE installation ADD COLUMN stored BIGINT NOT NULL DEFAULT 0;

@@ -8,3 +8,6 @@ CREATE TABLE strays (
     bench    TEXT NOT NULL,
     PRIMARY KEY (provider, bench)
 );
+
+-- Logs have gone to a storage, which holds a mark to show that it is the same one.
+ALTER TABLE installation ADD COLUMN stored BIGINT NOT NULL DEFAULT 0;

@@ -27,6 +27,7 @@ impl Backup {
 
 #[derive(clap::Args)]
 pub struct Restore {
+    /// What `backup` wrote; it may have been compressed since
     file: PathBuf,
     /// Set aside the SQLite database that is in the data folder
     #[arg(long)]

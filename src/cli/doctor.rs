@@ -114,6 +114,13 @@ pub async fn examine(settings: &Settings) -> Result<u8> {
             findings.fail(error.context(format!("secret {name}")))?;
         }
     }
+    if let Some(database) = settings.postgres()? {
+        print("database")?;
+        match database.examine().await {
+            Ok(found) => print(format_args!("  ok      {found}"))?,
+            Err(error) => findings.fail(super::screen::causes(&error))?,
+        }
+    }
     if let Some(storage) = &settings.storage {
         print("storage")?;
         match crate::storage::Storage::examine(storage).await {

@@ -57,7 +57,7 @@ enum Command {
     Versions(versions::Versions),
     /// Run the server
     Serve(serve::Serve),
-    /// Try each provider and say what to mend
+    /// Try the lab, the database, the storage and each provider, and say what to mend
     Doctor(serve::Config),
     /// Remove a stopped server's machines and snapshots; runs and settings stay
     Purge(serve::Purge),
@@ -143,7 +143,7 @@ enum Command {
     Rebuild { role: String },
     /// Empty a provider for maintenance; no lease ends for it
     Drain(providers::Drain),
-    /// Destroy a provider's machines that a restored database doesn't know
+    /// Destroy a provider's machines that a restored database doesn't know; somebody may be using them
     Sweep { provider: String },
     /// Make, list and change accounts
     #[command(subcommand)]
@@ -218,7 +218,7 @@ fn start(usage: clap::Command, dispatch: impl AsyncFnOnce(Arguments) -> Result<u
         if error.is::<screen::ReaderLeft>() {
             return 141;
         }
-        screen::say(format_args!("error: {error:#}"));
+        screen::say(format_args!("error: {}", screen::causes(&error)));
         if passes_status { ERRORED } else { 1 }
     })
 }

@@ -50,9 +50,12 @@ pub async fn servers(client: &Client, json: bool) -> Result<()> {
     print_table(["HOST", "URL", "STATE", "LOCAL PROVIDERS", "VERSION"], servers.into_iter().map(row))
 }
 
-pub async fn sweep(client: &Client, provider: &str) -> Result<()> {
-    client.once(client.request(Method::DELETE, &["providers", provider, "strays"])).await?;
-    say(format_args!("the machines on provider {provider} that have no record are being destroyed"));
+pub async fn sweep(client: &Client, name: &str) -> Result<()> {
+    let providers: Vec<ProviderStatus> = client.get(&["providers"]).await?;
+    let strays = providers.iter().filter(|provider| provider.name == name).flat_map(|provider| &provider.strays);
+    let strays = strays.map(ToString::to_string).collect::<Vec<_>>().join(", ");
+    client.once(client.request(Method::DELETE, &["providers", name, "strays"])).await?;
+    say(if strays.is_empty() { format!("provider {name} has no strays") } else { format!("destroying {strays}") });
     Ok(())
 }
 

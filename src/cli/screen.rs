@@ -115,3 +115,10 @@ impl Wait {
         self.spinner = None;
     }
 }
+
+/// An error and its causes, without those that only repeat the one before.
+pub fn causes(error: &anyhow::Error) -> String {
+    let mut causes: Vec<_> = error.chain().map(ToString::to_string).collect();
+    causes.dedup_by(|cause, before| before.ends_with(&format!(": {cause}")));
+    causes.join(": ")
+}

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::folder::{ADMIN_TOKEN, MOVED, SQLITE};
+use super::folder::{ADMIN_TOKEN, SQLITE};
 use super::{Alone, Folder, seat};
 use crate::moment::Moment;
 use crate::settings::Settings;
@@ -84,7 +84,8 @@ async fn fill(database: Postgres, folder: Folder, settings: &Settings, from: &St
 
 /// Returns where the database is that it has replaced.
 pub async fn restore(settings: &Settings, from: &Path, replace: bool) -> Result<Option<PathBuf>> {
-    let (archive, folder) = (BufReader::new(File::open(from)?), Folder::lock(&settings.data)?);
+    let ((archive, _), folder) =
+        (niffler::get_reader(Box::new(BufReader::new(File::open(from)?)))?, Folder::lock(&settings.data)?);
     let (live, postgres) = (folder.sqlite(), settings.postgres()?);
     ensure!(
         replace || !live.exists(),
@@ -93,18 +94,18 @@ pub async fn restore(settings: &Settings, from: &Path, replace: bool) -> Result<
     );
     let scratch = tempfile::tempdir_in(&folder.path)?;
     let (unpacked, database) = (tar::Archive::new(archive).unpack(&scratch), scratch.path().join(SQLITE));
-    let whole = scratch.path().join(END).exists() && database.exists();
-    unpacked
-        .map_err(Into::into)
-        .and(whole.then_some(()).context("its end is missing"))
-        .context("it is not a whole backup")?;
+    ensure!(database.exists(), "`benchyard backup` did not write this file");
+    unpacked.context("it is not a whole backup, or there is no room for it")?;
+    ensure!(scratch.path().join(END).exists(), "it is not a whole backup: its end is missing");
     let store = Store::open(&database).await?;
     store.mark_restored().await?;
+    let installation = store.installation().await?;
     let folder = match postgres.clone() {
         Some(postgres) => fill(postgres, folder, settings, &store).await?.close().await?,
         None => folder,
     };
     store.close().await;
+    folder.bind(postgres.as_ref().map(|_| installation))?;
 
     for kept in KEPT {
         for file in files_below(&scratch.path().join(kept))? {
@@ -143,10 +144,11 @@ fn rename_sqlite(from: &Path, to: &Path) -> io::Result<()> {
 pub async fn move_to_postgres(settings: &Settings) -> Result<PathBuf> {
     let postgres = settings.postgres()?.context("name the new database first, as `database` in the settings")?;
     let folder = Folder::lock(&settings.data)?;
-    let (live, moved) = (folder.sqlite(), folder.path.join(MOVED));
+    let (live, moved) = (folder.sqlite(), folder.path.join(format!("{SQLITE}.moved")));
     ensure!(live.exists(), "there is no {} to move", live.display());
     let store = Store::open(&live).await?;
-    let _held = fill(postgres, folder, settings, &store).await?.close().await?;
+    let folder = fill(postgres, folder, settings, &store).await?.close().await?;
+    folder.bind(Some(store.installation().await?))?;
     store.close().await;
     rename_sqlite(&live, &moved)?;
     Ok(moved)

@@ -8,15 +8,16 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use tracing::info;
 
-use crate::ids::ServerId;
+use crate::ids::{InstallationId, ServerId};
 use crate::moment::Moment;
 use crate::people::FIRST_ADMIN;
+use crate::provider::remove_file;
 use crate::settings::Settings;
 use crate::store::{Access, Postgres, Store, Token};
 
 pub(super) const SQLITE: &str = "benchyard.db";
-/// The same, once PostgreSQL has taken its place.
-pub(super) const MOVED: &str = "benchyard.db.moved";
+/// With PostgreSQL: the id of the installation that the folder belongs to.
+const BOUND: &str = "installation";
 pub(super) const ADMIN_TOKEN: &str = "admin.token";
 
 pub struct Folder {
@@ -41,12 +42,9 @@ impl Folder {
             Ok(File::create(path.join("lock"))?)
         };
         let lock = open().with_context(|| format!("cannot use the data folder {}", path.display()))?;
-        lock.try_lock().ok().with_context(|| {
-            format!(
-                "a server is running on the data folder {}; stop it first. Several servers need PostgreSQL, and a folder each",
-                path.display()
-            )
-        })?;
+        lock.try_lock()
+            .ok()
+            .with_context(|| format!("a server is running on the data folder {}; stop it first", path.display()))?;
         // What the lock excludes: another holder of this file under this running kernel.
         let (boot, file) = (fs::read_to_string("/proc/sys/kernel/random/boot_id")?, rustix::fs::fstat(&lock)?);
         let server = ServerId::derived(&[&boot, &file.st_dev.to_string(), &file.st_ino.to_string()]);
@@ -66,10 +64,29 @@ impl Folder {
             self.sqlite().display()
         );
         ensure!(
-            database.is_some() || here || !self.path.join(MOVED).exists(),
-            "this installation has moved to PostgreSQL; set `database` again, or restore a backup"
+            database.is_some() || !self.path.join(BOUND).exists(),
+            "this installation is in PostgreSQL; set `database` again, or restore a backup"
         );
         Ok(database)
+    }
+
+    pub(super) fn bind(&self, installation: Option<InstallationId>) -> std::io::Result<()> {
+        let file = self.path.join(BOUND);
+        installation.map_or_else(|| remove_file(&file), |id| fs::write(&file, format!("{id}\n")))
+    }
+
+    /// Refuses a database that holds another installation than it did.
+    pub fn check_bond(&self, found: InstallationId) -> Result<()> {
+        let file = self.path.join(BOUND);
+        let Some(own) = fs::read_to_string(&file).ok().and_then(|id| id.trim().parse::<InstallationId>().ok()) else {
+            return Ok(self.bind(Some(found))?);
+        };
+        ensure!(
+            own == found,
+            "the database does not hold installation {own}, which this data folder belongs to; correct `database`, or restore a backup. To start afresh, delete {}",
+            file.display()
+        );
+        Ok(())
     }
 
     /// Writes a new admin token unless the file holds the valid one, so deleting the file rotates it.

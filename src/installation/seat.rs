@@ -54,15 +54,13 @@ pub(super) async fn settle(roster: &mut Roster, settings: &Settings) -> Result<V
 }
 
 impl Seat {
-    pub async fn take(mut roster: Roster, settings: &Settings, me: Server, certificate: Certificate) -> Result<Seat> {
-        let roll = roster.look().await?;
-        if let Some(other) = roll.servers.iter().find(|other| other.id != me.id) {
-            ensure!(
-                me.stores && other.stores,
-                "the server at {} is using this database. Several servers need `storage` in their settings, or a takeover would lose runs' logs",
-                other.url
-            );
-        }
+    pub async fn take(
+        mut roster: Roster,
+        roll: Roll,
+        settings: &Settings,
+        me: Server,
+        certificate: Certificate,
+    ) -> Result<Seat> {
         let me = Server { providers: settle(&mut roster, settings).await?, ..me };
         let (roll, contact) = (watch::Sender::new(Arc::new(roll)), Term::new(0, Duration::ZERO));
         Ok(Seat { roster, me, certificate, roll, contact, still_since: uptime(), failing: false })

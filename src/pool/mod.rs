@@ -149,10 +149,7 @@ impl Pool {
         images: Arc<Images>,
         providers: Vec<(String, Arc<dyn Provider>)>,
     ) -> Result<Arc<Pool>> {
-        let storage = match &settings.storage {
-            Some(storage) => Some(Storage::start(storage, &store).await?),
-            None => None,
-        };
+        let storage = Storage::start(settings.storage.as_ref(), &store).await?;
         let owner = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let mut sites = BTreeMap::new();
         for (name, provider) in providers {

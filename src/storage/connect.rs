@@ -20,6 +20,7 @@ use crate::term::Term;
 
 /// A takeover waits no longer for a storage that is silent.
 pub const START_PATIENCE: Duration = Duration::from_secs(3);
+const MARK: &str = "mark";
 const DOCTOR_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Always with keys: without them, the library would ask a cloud's metadata address.
@@ -102,13 +103,41 @@ impl Storage {
     }
 
     /// For a server, which starts without a storage that is only out of reach.
-    pub async fn start(settings: &settings::Storage, store: &Store) -> Result<Storage> {
-        let storage = Storage::open(settings, store.installation().await?, store.term.clone())?;
-        match storage.try_out(START_PATIENCE).await {
+    pub async fn start(settings: Option<&settings::Storage>, store: &Store) -> Result<Option<Storage>> {
+        let used = store.uses_storage().await?;
+        let Some(settings) = settings else {
+            ensure!(
+                !used,
+                "this installation's logs and artifacts are in a storage; put `storage` back into the settings"
+            );
+            return Ok(None);
+        };
+        let (installation, term) = (store.installation().await?, store.term.clone());
+        let storage = Storage::open(settings, installation, term)?;
+        let start = async {
+            storage.try_out(START_PATIENCE).await?;
+            if used {
+                return storage.check_mark(installation).await;
+            }
+            storage.put(MARK, &b""[..], 0).await?;
+            store.begin_using_storage().await
+        };
+        match start.await {
             Err(error) if is_outage(&error) => warn!("{error:#}; runs wait until it answers"),
             tried => tried?,
         }
-        Ok(storage)
+        Ok(Some(storage))
+    }
+
+    /// In any other storage, every log would read as empty.
+    pub async fn check_mark(&self, installation: InstallationId) -> Result<()> {
+        let mark = tokio::time::timeout(START_PATIENCE, self.get(MARK)).await.context(self.outage("answer"))??;
+        ensure!(
+            mark.is_some(),
+            "the storage {} is not the one that this installation has used; correct `storage`, or copy the objects there. If they are lost, an empty object {installation}/{MARK} lets the server go on without them",
+            self.url
+        );
+        Ok(())
     }
 
     /// For `doctor`, under an id of its own.

@@ -22,6 +22,15 @@ impl Store {
         id(&mut *self.writer.acquire().await?).await
     }
 
+    /// Whether logs have ever gone to a storage.
+    pub async fn uses_storage(&self) -> Result<bool> {
+        Ok(query("SELECT 1 FROM installation WHERE stored = 1").fetch_optional(&self.readers).await?.is_some())
+    }
+
+    pub async fn begin_using_storage(&self) -> Result<()> {
+        Ok(query("UPDATE installation SET stored = 1").execute(&self.writer).await.map(drop)?)
+    }
+
     /// Returns the new epoch. It follows the clock where it can, to stay ahead after a restore.
     pub async fn claim_provider(&self, name: &str, owner: &str) -> Result<u64> {
         let claim = "INSERT INTO providers (name, owner, epoch, restored)

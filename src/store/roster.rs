@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use sqlx::{AnyConnection, Executor, query, query_as, query_scalar};
 
+use super::columns::Flag;
 use super::postgres::MIGRATIONS;
 use super::tokens::new_secret;
 use super::{Postgres, TooNew, installation, migrate};
@@ -23,6 +24,8 @@ pub struct Server {
     pub certificate: Option<Vec<u8>>,
     /// The local providers that it reaches.
     pub providers: Vec<String>,
+    /// All that are in its settings.
+    pub knows: Vec<String>,
     /// Whether it has `storage`.
     pub stores: bool,
     pub version: String,
@@ -36,6 +39,9 @@ pub struct Lead {
     pub beat: i64,
     pub key: String,
     pub installation: InstallationId,
+    /// See [`super::Store::uses_storage`].
+    #[sqlx(try_from = "Flag")]
+    pub stored: bool,
     /// The lab's head as the leader last recorded it.
     pub lab_commit: Option<String>,
 }
@@ -66,13 +72,7 @@ impl Roster {
     pub async fn open(database: Postgres) -> Result<Roster> {
         let open = async {
             let mut connection = database.connect().await?;
-            let encoding: String =
-                query_scalar("SELECT current_setting('server_encoding')").fetch_one(&mut connection).await?;
-            ensure!(
-                encoding == "UTF8",
-                "its encoding is {encoding}; make one with `createdb --encoding UTF8 --template template0`"
-            );
-            if query("SELECT 1 WHERE to_regclass('leader') IS NULL").fetch_optional(&mut connection).await?.is_some() {
+            if is_empty(&mut connection).await? {
                 migrate(&MIGRATIONS, &mut connection).await?;
             }
             // By the clock, to stay ahead of what a restored database's former leaders have stored.
@@ -119,7 +119,7 @@ impl Roster {
     pub async fn look(&mut self) -> Result<Roll> {
         self.with(async |connection| {
             let lead =
-                "SELECT leader.*, id AS installation, (SELECT lab_commit FROM followed_lab) FROM leader, installation";
+                "SELECT leader.*, id AS installation, stored, (SELECT lab_commit FROM followed_lab) FROM leader, installation";
             let lead = query_as(lead).fetch_one(&mut *connection).await?;
             let servers = "SELECT about FROM servers WHERE seen_at > now() - interval '7s' ORDER BY id";
             let servers: Vec<String> = query_scalar(servers).fetch_all(&mut *connection).await?;
@@ -161,6 +161,32 @@ impl Roster {
         let write = write.bind(provider);
         self.with(async move |connection| Ok(write.execute(connection).await.map(drop)?)).await
     }
+}
+
+impl Postgres {
+    /// Changes nothing. Returns what it found, in words.
+    pub async fn examine(&self) -> Result<String> {
+        let examine = async {
+            let mut connection = self.connect().await?;
+            let empty = is_empty(&mut connection).await?;
+            if !empty {
+                refuse_newer(&mut connection).await?;
+            }
+            anyhow::Ok(format!("{self} answers, and {}", if empty { "is empty" } else { "holds an installation" }))
+        };
+        examine.await.with_context(|| self.cannot_open())
+    }
+}
+
+/// Also refuses one that can't hold every text.
+async fn is_empty(connection: &mut AnyConnection) -> Result<bool> {
+    let encoding: String =
+        query_scalar("SELECT current_setting('server_encoding')").fetch_one(&mut *connection).await?;
+    ensure!(
+        encoding == "UTF8",
+        "its encoding is {encoding}; make one with `createdb --encoding UTF8 --template template0`"
+    );
+    Ok(query("SELECT 1 WHERE to_regclass('leader') IS NULL").fetch_optional(connection).await?.is_some())
 }
 
 pub(super) async fn version(connection: &mut AnyConnection) -> Result<i64> {

@@ -168,7 +168,9 @@ async fn a_lease_goes_through_its_phases_its_grace_and_its_end() -> Result<()> {
 async fn snapshots_serve_fail_and_retire() -> Result<()> {
     let (_dir, store) = Store::for_test().await;
     assert_eq!(store.installation().await?, store.installation().await?);
-    assert!(store.is_unused().await?);
+    assert!(store.is_unused().await? && !store.uses_storage().await?);
+    store.begin_using_storage().await?;
+    assert!(store.uses_storage().await?);
     let (serving, benches) = warm(&store, 1).await?;
     assert!(store.claim_provider("here", "a").await? < store.claim_provider("here", "b").await?);
     store.set_origin(serving.id, "{}").await?;

@@ -76,7 +76,7 @@ fn an_installation_moves_to_postgresql_and_backups_go_either_way() {
     yard.configure("benchyard.yaml", json!({ "database": postgres.create("first") }));
     local(&yard, "serve").exits(1).says("benchyard move-to-postgres");
     local(&yard, "move-to-postgres").exits(0);
-    local(&yard, "serve --config sqlite.yaml").exits(1).says("has moved to PostgreSQL");
+    local(&yard, "serve --config sqlite.yaml").exits(1).says("is in PostgreSQL");
     yard.serve();
     witness.finish(&yard);
     assert_eq!((record(&yard, &run), &yard.provider("here")["strays"]), (before.clone(), &json!([])));
@@ -84,10 +84,14 @@ fn an_installation_moves_to_postgresql_and_backups_go_either_way() {
     local(&yard, "backup all.tar").exits(0);
     yard.stop();
     local(&yard, "restore all.tar").exits(1).says("holds an installation already");
-    for database in [json!(postgres.create("second")), json!(null)] {
+    yard.configure("benchyard.yaml", json!({ "database": postgres.create("second") }));
+    local(&yard, "serve").exits(1).says("does not hold installation");
+    local(&yard, "restore benchyard.yaml").exits(1).says("did not write this file");
+    Flavour::Podman.sh(&format!("gzip {}", yard.path("all.tar").display())).exits(0);
+    for database in [json!(postgres.url("second")), json!(null)] {
         fs::remove_dir_all(yard.path("data")).unwrap();
         yard.configure("benchyard.yaml", json!({ "database": database }));
-        local(&yard, "restore all.tar").exits(0);
+        local(&yard, "restore all.tar.gz").exits(0);
         yard.serve();
         assert_eq!(record(&yard, &run), before);
         yard.stop();

@@ -140,16 +140,27 @@ fn servers_trust_each_other_alone_and_refuse_what_would_lose_data() {
     let refusal =
         |yard: &Yard, line: &str, cause: &str| _ = run(yard.local().args(line.split(' '))).exits(1).says(cause);
     refusal(&yard, "serve", "database \"yard\" does not exist");
+    assert!(run(yard.local().arg("doctor")).exits(1).out.contains("FAILED  cannot open the database"));
     postgres.create("yard");
     let mut a = Server::start(&mut yard, "benchyard");
     yard.configure("b.yaml", json!({ "listen": "127.0.0.1:0", "data": "data-b" }));
     refusal(&yard, "serve", "a server is running on the data folder");
-    refusal(&yard, "serve --config b.yaml", "Several servers need `storage`");
+    refusal(&yard, "serve --config b.yaml", "several servers need `storage`");
     refusal(&yard, "purge --config b.yaml", "stop them first");
     a.stop();
 
     yard.configure("benchyard.yaml", json!({ "storage": { "url": "./shared" } }));
     a.restart(&mut yard);
+    until("the lab's commit stored", || postgres.sql("yard", "SELECT 1 FROM followed_lab").text(), |row| row == "1");
+    run(yard.local().args(["init", "other"])).exits(0);
+    for (key, value, cause) in [
+        ("storage", json!({ "url": "./elsewhere" }), "is not the one that this installation has used"),
+        ("providers", json!({ "there": { "kind": "podman" } }), "it has the provider `here`"),
+        ("lab", json!({ "url": "other/lab" }), "the same `lab`"),
+    ] {
+        yard.configure("b.yaml", json!({ "listen": "127.0.0.1:0", "data": "data-b", key: value }));
+        refusal(&yard, "serve --config b.yaml", cause);
+    }
     let b = Server::start(&mut yard, "b");
     let flags = ["--insecure", "--interface", "127.0.0.9"].map(String::from).into();
     let admin = Client { url: b.url.clone(), flags }.with(&format!("Authorization: Bearer {}", yard.token()));
@@ -175,6 +186,8 @@ fn servers_trust_each_other_alone_and_refuse_what_would_lose_data() {
     );
     drop(b);
     postgres.sql("yard", &format!("UPDATE installation SET id = '{installation}'")).exits(0);
+    yard.configure("forgotten.yaml", json!({ "storage": null }));
+    refusal(&yard, "serve --config forgotten.yaml", "put `storage` back");
     postgres.sql("yard", "UPDATE _sqlx_migrations SET version = 9999 WHERE version = 1").exits(0);
     refusal(&yard, "serve", "a newer Benchyard has written it");
     postgres.sql("yard", "UPDATE _sqlx_migrations SET version = 1 WHERE version = 9999").exits(0);

@@ -121,7 +121,7 @@ fn a_server_with_an_empty_data_folder_loses_nothing() {
     until("the leftovers go", || keys(&s3, "-000000000000."), Vec::is_empty);
     let builds = format!("{own}/builds/");
     let left = || s3.keys().into_iter().filter(|key| !key.starts_with(&builds)).collect::<Vec<_>>();
-    until("an empty bucket", left, |keys| keys == &["foreign"]);
+    until("an empty bucket", left, |keys| keys == &["foreign", &format!("{own}/mark")]);
     yard.by(&format!("logs {id}")).exits(1).says("expired at");
 }
 

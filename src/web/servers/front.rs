@@ -86,7 +86,9 @@ impl Front {
     async fn check(&self) -> Result<()> {
         ensure!(self.contact.is_held(), "the database does not answer");
         let roll = self.peers.roll();
-        let Some(leader) = roll.leader().filter(|leader| leader.id != self.peers.me) else { return Ok(()) };
+        let follows = roll.lead.server.is_some_and(|leader| leader != self.peers.me);
+        ensure!(follows || self.leads.borrow().is_some(), "this server is about to lead");
+        let Some(leader) = roll.leader().filter(|_| follows) else { return Ok(()) };
         let ask = self.peers.request(leader, Method::GET, "/healthz").timeout(Duration::from_secs(1));
         let Err(error) = ask.send().await.and_then(reqwest::Response::error_for_status) else { return Ok(()) };
         let (mut rolls, seen) = (self.peers.rolls.clone(), &roll.lead);

@@ -4,9 +4,9 @@
 mod forward;
 mod front;
 mod hosted;
+mod join;
 mod list;
 
-use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::os::unix::process::CommandExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -18,11 +18,10 @@ use tracing::{info, warn};
 
 use super::server::{Process, Providers};
 
-use crate::installation::Seat;
 use crate::peers::Peers;
 use crate::pool::open_mirror;
 use crate::provider::relay::{Relay, Remote};
-use crate::store::{Postgres, Roster, Server, Store, is_outage};
+use crate::store::{Postgres, Store, is_outage};
 use crate::term::Term;
 use front::Front;
 use hosted::Hosted;
@@ -31,37 +30,6 @@ pub(super) use list::routes;
 
 /// Set once the server has started itself anew.
 const REJOINING: &str = "BENCHYARD_REJOINING";
-
-/// Where it listens. Of all addresses, that by which it reaches the database.
-fn own_address(listening: SocketAddr, database: &Postgres) -> SocketAddr {
-    let route = || {
-        let database = (database.0.host_str()?.trim_matches(['[', ']']), 5432).to_socket_addrs().ok()?;
-        let socket = UdpSocket::bind((listening.ip(), 0)).ok()?;
-        // This sends nothing.
-        socket.connect(&database.collect::<Vec<_>>()[..]).ok()?;
-        Some(socket.local_addr().ok()?.ip().to_canonical())
-    };
-    match listening.ip().is_unspecified() {
-        true => (route().unwrap_or(Ipv4Addr::LOCALHOST.into()), listening.port()).into(),
-        false => listening,
-    }
-}
-
-async fn join(process: &Process, database: &Postgres) -> Result<Seat> {
-    let (settings, tls) = (&process.settings, process.tls.clone());
-    let roster = Roster::open(database.clone()).await?;
-    let me = Server {
-        id: process.folder.server,
-        host: settings.host(),
-        url: settings.server.url.clone().unwrap_or_else(|| process.url_of(own_address(process.address, database))),
-        certificate: None,
-        providers: Vec::new(),
-        stores: settings.storage.is_some(),
-        version: env!("CARGO_PKG_VERSION").into(),
-    };
-    let certificate = move || Some(tls.as_ref()?.current().cert.first()?.to_vec());
-    Seat::take(roster, settings, me, Box::new(certificate)).await
-}
 
 /// Keeps a copy of the lab that is no older than the leader's, so that a takeover needs no git host.
 async fn follow_lab(process: &Process, peers: &Peers) -> Result<()> {
@@ -103,9 +71,10 @@ pub(super) async fn serve(
     told_to_stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let (program, mut told_to_stop) = (std::env::current_exe()?, std::pin::pin!(told_to_stop));
+    let is_new = std::env::var_os(REJOINING).is_none();
     let mut seat = loop {
-        match join(&process, &database).await {
-            Err(error) if is_outage(&error) && std::env::var_os(REJOINING).is_some() => warn!("{error:#}"),
+        match join::join(&process, &database, is_new).await {
+            Err(error) if is_outage(&error) && !is_new => warn!("{error:#}"),
             joined => break joined?,
         }
         if tokio::time::timeout(Duration::from_secs(1), &mut told_to_stop).await.is_ok() {
