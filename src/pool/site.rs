@@ -22,6 +22,9 @@ const PROBE_EVERY: Duration = Duration::from_secs(2);
 /// A provider that takes longer over a probe is set aside. That destroys nothing.
 const PROBE_PATIENCE: Duration = Duration::from_secs(5);
 
+/// What fails this soon after a provider is back may have been waiting for it.
+const SETTLING: Duration = Duration::from_secs(10);
+
 pub async fn in_time<T>(what: &str, call: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::time::timeout(DEADLINE, call)
         .await
@@ -36,6 +39,8 @@ pub struct Site {
     inspection: Mutex<Result<Arc<Inspection>, String>>,
     /// Why the last probe failed.
     silence: Mutex<Option<String>>,
+    /// When it last began to answer again.
+    back_at: Mutex<Option<Instant>>,
     /// As of the last sweep; see [`crate::store::Store::strays`].
     pub strays: Mutex<BTreeSet<BenchId>>,
     pub sweep_soon: Notify,
@@ -50,6 +55,7 @@ impl Site {
             provider,
             epoch,
             silence: Mutex::default(),
+            back_at: Mutex::default(),
             strays: Mutex::default(),
             inspection: Mutex::new(Err("the server has just started, and is finding out what it can do".into())),
             sweep_soon: Notify::new(),
@@ -77,6 +83,7 @@ impl Site {
     /// Asks now, to tell a bench's failure from its provider's.
     pub async fn is_away(&self) -> bool {
         self.health().is_err()
+            || self.back_at.lock().is_some_and(|at| at.elapsed() < SETTLING)
             || !matches!(tokio::time::timeout(PROBE_PATIENCE, self.provider.probe()).await, Ok(Ok(())))
     }
 
@@ -118,7 +125,10 @@ impl Pool {
             if std::mem::replace(&mut *site.silence.lock(), now.clone()).is_some() != now.is_some() {
                 match now {
                     Some(why) => warn!(provider = name, "set aside: {why}"),
-                    None => info!(provider = name, "answers again"),
+                    None => {
+                        info!(provider = name, "answers again");
+                        *site.back_at.lock() = Some(Instant::now());
+                    }
                 }
                 self.wake();
             }

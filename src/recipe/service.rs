@@ -89,10 +89,19 @@ impl Service<'_> {
     }
 
     pub async fn stop(&self) -> Result<()> {
-        match self.is_systemds() {
-            true => self.systemctl("stop").await.map(drop),
-            false => Ok(self.shell.guest.stop(&self.process()).await?),
+        if self.is_systemds() {
+            return self.systemctl("stop").await.map(drop);
         }
+        // Otherwise a daemon's file may name any process.
+        let was_started = self.shell.guest.status(&self.process()).await?.is_some();
+        self.shell.guest.stop(&self.process()).await?;
+        if was_started
+            && self.command.is_none()
+            && let Some(stop) = self.unit().await?.stop
+        {
+            self.shell.as_root().succeed(&stop, &[]).await?;
+        }
+        Ok(())
     }
 
     /// Fails for a supervised service that keeps ending. systemd's own have answered for themselves.
@@ -135,8 +144,7 @@ impl Service<'_> {
         Ok(Outcome::Changed)
     }
 
-    /// Does what systemd would do at a unit's start, and returns what must then keep running.
-    async fn start_unit(&self) -> Result<Spec> {
+    async fn unit(&self) -> Result<Unit> {
         let guest = self.shell.guest;
         let mut text = None;
         for path in unit::paths(&self.name) {
@@ -147,7 +155,12 @@ impl Service<'_> {
         let text = text.with_context(|| {
             format!("no init system runs here and there is no unit {}; give the step a `command`", self.name)
         })?;
-        let unit = Unit::parse(&self.name, &text)?;
+        Unit::parse(&self.name, &text)
+    }
+
+    /// Does what systemd would do at a unit's start, and returns what must then keep running.
+    async fn start_unit(&self) -> Result<Spec> {
+        let (guest, unit) = (self.shell.guest, self.unit().await?);
         for folder in &unit.folders {
             guest.put_directory(folder, Access { owner: unit.user.clone(), ..Access::default() }).await?;
         }

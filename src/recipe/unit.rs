@@ -13,6 +13,8 @@ pub struct Unit {
     pub start: String,
     /// A script that runs for as long as the service does.
     pub keep: String,
+    /// A script that ends a daemon, which ending `keep` does not reach.
+    pub stop: Option<String>,
 }
 
 /// Where the unit may be, in systemd's order.
@@ -72,14 +74,19 @@ impl Unit {
         let variables: String = all("EnvironmentFile").map(read).collect();
         let (before, main) = (commands("ExecStartPre")?, commands("ExecStart")?);
         ensure!(!main.is_empty(), "the unit {name} has no ExecStart; give the step a `command`");
+        let mut stop = None;
         let (start, keep) = match (all("Type").next_back(), all("PIDFile").next_back()) {
             (Some("forking"), Some(file)) => {
                 let pid = format!("\"$(cat {} 2>/dev/null)\"", quoted(file));
                 let alive = format!("kill -0 {pid} 2>/dev/null");
-                let stop = quoted(&format!(
-                    "pid={pid}; kill \"$pid\"; while kill -0 \"$pid\" 2>/dev/null; do sleep 0.05; done; exit"
+                let wait_until =
+                    |done: &str| format!("n=0; until {done} || [ $((n += 1)) -gt 200 ]; do sleep 0.05; done\n");
+                let gone = wait_until("! kill -0 \"$pid\" 2>/dev/null");
+                stop = Some(format!(
+                    "pid={pid}; kill \"$pid\" 2>/dev/null || exit 0\n{gone}[ $n -le 200 ] || kill -9 \"$pid\" || true\n"
                 ));
-                (before + &main, format!("trap {stop} TERM\nwhile :; do sleep 1 & wait; {alive} || {main}done\n"))
+                // A daemon may write its file only after its starter has ended.
+                (before + &main + &wait_until(&alive), format!("while :; do sleep 1; {alive} || {main}done\n"))
             }
             (Some("forking" | "oneshot"), _) => (before + &main, "exec sleep 2147483647\n".into()),
             _ => (before, format!("exec {main}")),
@@ -102,6 +109,7 @@ impl Unit {
                 .collect(),
             start: variables.clone() + &start,
             keep: variables + &keep,
+            stop,
         })
     }
 }
@@ -121,8 +129,24 @@ mod tests {
             folders: vec!["/run/shop".into()],
             start: "'/bin/check' 'eu' || true\n".into(),
             keep: "exec '/bin/shop' '-g' 'a; b' $OPTIONS \"--at=${A}\" '100%i'\n".into(),
+            stop: None,
         };
         assert_eq!(Unit::parse("shop@eu", text).unwrap(), expected);
+    }
+
+    #[test]
+    fn a_daemon_that_writes_its_file_late_can_be_stopped_at_once() {
+        let dir = tempfile::tempdir().unwrap();
+        let daemon =
+            "trap 'touch ended; exit' TERM; sleep 0.2; echo $$ > pid; for n in $(seq 500); do sleep 0.02; done";
+        std::fs::write(dir.path().join("daemon"), daemon).unwrap();
+        let unit = "[Service]\nType=forking\nPIDFile=pid\nExecStart=sh -c 'sh daemon &'";
+        let Unit { start, stop, .. } = Unit::parse("a", unit).unwrap();
+        for script in [start, stop.unwrap(), "test -e ended".into()] {
+            assert!(
+                std::process::Command::new("sh").args(["-ec", &script]).current_dir(&dir).status().unwrap().success()
+            );
+        }
     }
 
     #[test]

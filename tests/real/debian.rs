@@ -13,7 +13,7 @@ use crate::yard::{Flavour, Yard};
 
 const WEB: &str = include_str!("../../roles/web.yaml");
 
-on!(the_starter_lab_does_the_main_job: Libvirt; also Podman, Rootless);
+on!(the_starter_lab_does_the_main_job: Podman; also Libvirt, Rootless);
 fn the_starter_lab_does_the_main_job(flavour: Flavour) {
     let smtp = Smtp::start();
     let settings = json!({ "smtp": smtp.settings(), "notify": { "qa": { "kind": "mail", "to": ["qa@example.com"] } } });
@@ -68,6 +68,13 @@ fn the_starter_lab_does_the_main_job(flavour: Flavour) {
     yard.by("release b").exits(0);
     yard.warm("web", 1);
     yard.assert_no_leak(1);
+}
+
+#[test]
+fn a_bootstrapped_image_boots_as_a_vm_and_grows_to_its_size() {
+    let yard = Yard::start(Flavour::Libvirt, &[]);
+    let look = "systemctl is-system-running; df -BG --output=size / | tail -1 | tr -d ' '; id -un tester";
+    assert_eq!(yard.by(&format!("run base --wait 1h -- sh -ec \"{look}\"")).text(), "running\n10G\ntester");
 }
 
 const PACKAGES: &str = r#"

@@ -8,6 +8,7 @@ use crate::support::{fixture, run, source, until};
 use crate::yard::{Flavour, Yard, tiny};
 
 #[test]
+#[ignore = "scripts/test --all"]
 fn the_starter_lab_does_the_main_job_on_pods() {
     let web = std::fs::read_to_string(source("roles/web.yaml")).unwrap();
     let yard = Yard::start(Flavour::Kubernetes, &[("roles/web.yaml", &web)]);

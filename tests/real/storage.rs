@@ -146,15 +146,17 @@ fn an_outage_only_delays_a_run_and_wrong_keys_are_told() {
     held.pass();
     await_output(&yard, 3 << 20);
     until("a complaint", || yard.server_log(), |log| log.contains("did not take logs/"));
-    assert!(yard.by("run r -- true").exits(125).err.contains("did not take pending/"));
+    let asks = yard.background("run r -- true");
+    until("it told why", || asks.said(), |said| said.contains("did not take pending/"));
     take_over(&mut yard);
     assert!(yard.server_log().contains("runs wait until it answers"));
     assert_eq!(yard.get("runs")[0]["state"], "running");
     s3.restart();
+    asks.finish().exits(0);
     assert!(running.wait().unwrap().success());
     assert!(fs::read_to_string(yard.path("out")).unwrap() == format!("begun\n{printed}"));
     assert_eq!(fs::read_to_string(yard.path("down/f")).unwrap(), "kept\n");
-    assert_eq!(yard.get("runs")[0]["notes"], json!([]));
+    assert_eq!(yard.get("runs")[1]["notes"], json!([]));
 }
 
 /// Prints the figures of docs/storage.md.
