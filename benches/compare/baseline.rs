@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use crate::vms::{REST, private_mebibytes};
 use crate::{output, seconds, sh};
 
-const SSH: &str =
+pub const SSH: &str =
     "-p 2222 -i key -o BatchMode=yes -o StrictHostKeyChecking=no -o UserKnownHostsFile=known_hosts root@127.0.0.1";
 
 pub struct Baseline {

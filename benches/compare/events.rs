@@ -35,7 +35,7 @@ pub fn measure() -> Result<Vec<Row>> {
         false => Size { rounds: 21, files: 2000, repositories: 1000, stanzas: 63_000, poll: Duration::from_mins(5) },
     };
     let host = GitHost::start();
-    output(Command::new(BENCHYARD).args(["init", "."]))?;
+    output(Command::new(&*BENCHYARD).args(["init", "."]))?;
     std::os::unix::fs::symlink(host.root.path(), "host")?;
     let forge =
         json!({ "kind": "gitlab", "url": host.url, "token": { "file": "key" }, "webhook_secret": { "file": "key" } });

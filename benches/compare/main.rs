@@ -2,20 +2,29 @@
 
 mod baseline;
 mod events;
+mod hand_over;
+mod layers;
 mod pages;
 mod pods;
+mod results;
+mod scale;
+mod shards;
+mod transfers;
 mod vms;
 mod workload;
 
 use std::fs;
 
 use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-const BENCHYARD: &str = env!("CARGO_BIN_EXE_benchyard");
+/// `BENCHYARD_BINARY` picks another build.
+static BENCHYARD: LazyLock<String> =
+    LazyLock::new(|| std::env::var("BENCHYARD_BINARY").unwrap_or(env!("CARGO_BIN_EXE_benchyard").into()));
 
 /// The path, our sample, the baseline, its sample, the unit, and the ratio to reach.
 type Comparison = (&'static str, Sample, &'static str, Sample, &'static str, u32);
@@ -88,11 +97,11 @@ struct Server(Child);
 
 impl Server {
     fn start() -> Result<Server> {
-        Ok(Server(Command::new(BENCHYARD).arg("serve").stderr(fs::File::create("server.log")?).spawn()?))
+        Ok(Server(Command::new(&*BENCHYARD).arg("serve").stderr(fs::File::create("server.log")?).spawn()?))
     }
 
     fn by(&self, line: &str) -> Result<String> {
-        self.by_program(BENCHYARD, line)
+        self.by_program(&BENCHYARD, line)
     }
 
     fn by_program(&self, program: &str, line: &str) -> Result<String> {
@@ -144,6 +153,12 @@ fn main() -> Result<()> {
     let rows = match std::env::args().nth(1).as_deref() {
         Some("vms") => vms::measure()?.into_iter().map(Row::from).collect(),
         Some("events") => events::measure()?,
+        Some("hand-over") => hand_over::measure()?,
+        Some("layers") => layers::measure()?,
+        Some("results") => results::measure()?,
+        Some("scale") => scale::measure()?,
+        Some("shards") => shards::measure()?,
+        Some("transfers") => transfers::measure()?,
         Some("pages") => pages::measure()?,
         Some("pods") => pods::measure()?.into_iter().map(Row::from).collect(),
         _ => anyhow::bail!("run scripts/bench"),

@@ -69,7 +69,7 @@ impl Visitor {
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn measure() -> Result<Vec<Row>> {
-    output(Command::new(BENCHYARD).args(["init", "."]))?;
+    output(Command::new(&*BENCHYARD).args(["init", "."]))?;
     sh("rm lab/roles/web.yaml lab/jobs/*")?;
     fs::write("lab/images/tiny.yaml", "container: { rootfs: /run/fixtures/tiny/rootfs.tar }")?;
     fs::write("lab/roles/plain.yaml", "image: tiny\nsize: { memory: 128MiB }\npool: { warm: 1 }")?;
@@ -99,7 +99,7 @@ pub async fn measure() -> Result<Vec<Row>> {
     for (folder, port) in [("small", 7071), ("large", 7072)] {
         fs::write(format!("{folder}/benchyard.yaml"), format!("listen: 127.0.0.1:{port}\n{away}"))?;
         servers.push(Server(
-            Command::new(BENCHYARD)
+            Command::new(&*BENCHYARD)
                 .arg("serve")
                 .current_dir(folder)
                 .stderr(fs::File::create(format!("{folder}.log"))?)

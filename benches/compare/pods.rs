@@ -20,7 +20,7 @@ pub fn measure() -> Result<Vec<Comparison>> {
         output(kubectl.args(["--kubeconfig", &kubeconfig, "--cache-dir", "cache"]).args(line.split(' ')))
     };
 
-    output(Command::new(BENCHYARD).args(["init", "."]))?;
+    output(Command::new(&*BENCHYARD).args(["init", "."]))?;
     sh("rm lab/roles/* lab/jobs/*")?;
     fs::write("lab/images/tiny.yaml", format!("container: {IMAGE}"))?;
     fs::write("lab/roles/plain.yaml", "image: tiny\nsize: { memory: 128MiB }\npool: { warm: 3 }")?;
@@ -36,7 +36,7 @@ pub fn measure() -> Result<Vec<Comparison>> {
     };
     let ours = [
         ("`benchyard-client run -- true`, warm pod", run_true(CLIENT)?),
-        ("`benchyard run -- true`, warm pod", run_true(BENCHYARD)?),
+        ("`benchyard run -- true`, warm pod", run_true(&BENCHYARD)?),
     ];
     server.at_rest(3)?;
 

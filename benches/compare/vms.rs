@@ -25,7 +25,7 @@ pub fn private_mebibytes(domain: &str) -> Result<f64> {
 }
 
 /// Returns the warm benches' domains.
-fn set_warm(server: &Server, warm: usize) -> Result<Vec<String>> {
+pub fn set_warm(server: &Server, warm: usize) -> Result<Vec<String>> {
     fs::write("lab/roles/plain.yaml", workload::role("ssh", &format!("pool: {{ warm: {warm} }}")))?;
     commit()?;
     server.by("run plain --require-current -- true")?;
@@ -33,8 +33,9 @@ fn set_warm(server: &Server, warm: usize) -> Result<Vec<String>> {
     Ok(sh("virsh -q list --name")?.lines().filter(|name| name.starts_with("benchyard-")).map(String::from).collect())
 }
 
-pub fn measure() -> Result<Vec<Comparison>> {
-    output(Command::new(BENCHYARD).args(["init", "."]))?;
+/// A server with the role `plain` and no bench, and the same disk as a VM that has not booted.
+pub fn set_up() -> Result<(Server, Baseline)> {
+    output(Command::new(&*BENCHYARD).args(["init", "."]))?;
     sh("rm lab/roles/* lab/jobs/*; ssh-keygen -q -t ed25519 -N '' -f key")?;
     for (path, content) in workload::files(&fs::read_to_string("key.pub")?) {
         fs::create_dir_all(Path::new(path).parent().context("no folder")?)?;
@@ -48,7 +49,11 @@ pub fn measure() -> Result<Vec<Comparison>> {
     server.by("run baseline -- true")?;
     let baseline = Baseline::from_snapshot(!server.by("doctor")?.contains("VMs are emulated"))?;
     set_warm(&server, 0)?;
+    Ok((server, baseline))
+}
 
+pub fn measure() -> Result<Vec<Comparison>> {
+    let (server, baseline) = set_up()?;
     eprintln!("measuring Benchyard");
     let run_true = |warm| {
         server.at_rest(warm)?;

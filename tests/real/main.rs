@@ -25,6 +25,7 @@ macro_rules! on {
     };
 }
 
+mod ahead;
 mod ansible;
 mod api;
 mod backups;
@@ -46,6 +47,7 @@ mod hosts;
 mod isolation;
 mod jobs;
 mod kubernetes;
+mod layers;
 mod leases;
 mod limits;
 mod load;
@@ -66,6 +68,7 @@ mod runs;
 mod s3;
 mod server;
 mod servers;
+mod shards;
 mod sharing;
 mod shipping;
 mod signing_in;
