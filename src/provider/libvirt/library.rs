@@ -32,8 +32,8 @@ macro_rules! forward {
 forward! {
     virConnectClose virConnectGetCapabilities virConnectGetLibVersion virConnectGetVersion virConnectIsAlive
     virConnectListAllDomains virConnectOpen virConnectRef virConnectSetKeepAlive virDomainCreateXML virDomainDestroy
-    virDomainFree virDomainGetName virDomainLookupByName virDomainOpenChannel virDomainQemuMonitorCommand
-    virDomainResume virDomainSuspend virEventRegisterDefaultImpl virEventRunDefaultImpl virGetLastError
+    virDomainFree virDomainGetName virDomainGetState virDomainLookupByName virDomainOpenChannel
+    virDomainQemuMonitorCommand virDomainResume virDomainSuspend virEventRegisterDefaultImpl virEventRunDefaultImpl virGetLastError
     virNodeGetInfo virSetErrorFunc virStoragePoolCreateXML virStoragePoolDefineXML virStoragePoolDelete
     virStoragePoolDestroy virStoragePoolFree virStoragePoolGetXMLDesc virStoragePoolListAllVolumes
     virStoragePoolLookupByName virStoragePoolRefresh virStoragePoolUndefine virStorageVolCreateXML

@@ -5,6 +5,7 @@ mod channel;
 mod connection;
 mod domain;
 mod gate;
+mod ghosts;
 mod host;
 mod library;
 mod memory;
@@ -38,6 +39,7 @@ use crate::progress::Progress;
 use connection::{Connection, absent_is_fine};
 use domain::{Boot, Definition, Disk, Format, Ram};
 use gate::Gates;
+use ghosts::Ghosts;
 use host::Host;
 use storage::Storage;
 
@@ -50,6 +52,7 @@ struct Inner {
     probing: Connection,
     storage: Storage,
     gates: Gates,
+    ghosts: Ghosts,
     known: Mutex<Option<Known>>,
 }
 
@@ -75,6 +78,7 @@ impl Libvirt {
             probing: Connection::new(&uri),
             storage: Storage::new(&context, &uri),
             gates: Gates::new(&context),
+            ghosts: Ghosts::default(),
             known: Mutex::default(),
             context,
         }))
@@ -137,7 +141,8 @@ impl Inner {
     }
 
     fn domain(&self, bench: BenchId) -> Result<Option<Domain>> {
-        absent_is_fine(self.control.get()?.lookup_domain_by_name(&self.context.machine_name(bench)))
+        let found = absent_is_fine(self.control.get()?.lookup_domain_by_name(&self.context.machine_name(bench)))?;
+        Ok(found.filter(|domain| !self.ghosts.has(domain)))
     }
 
     /// Where the server keeps a part that the host needn't have.
@@ -217,7 +222,7 @@ impl Inner {
 
     fn stop(&self, bench: BenchId) -> Result<()> {
         if let Some(domain) = self.domain(bench)? {
-            absent_is_fine(domain.destroy())
+            absent_is_fine(self.ghosts.destroy(&domain))
                 .or_else(|error| if self.domain(bench)?.is_none() { Ok(None) } else { Err(error) })?;
         }
         self.gates.remove(bench)
@@ -230,7 +235,7 @@ impl Inner {
     }
 
     fn list(&self) -> Result<Inventory> {
-        let domains = self.control.get()?.list_all_domains(0)?;
+        let domains = self.ghosts.sift(self.control.get()?.list_all_domains(0)?);
         let machines = domains.iter().filter_map(|domain| self.context.bench_named(&domain.name().ok()?)).collect();
         let mut names = self.pool()?.list()?;
         for entry in std::fs::read_dir(self.local("")).into_iter().flatten() {
@@ -269,7 +274,9 @@ impl Provider for Libvirt {
     }
 
     async fn inspect(&self) -> Result<Inspection> {
-        self.call(Inner::inspect).await
+        let mut inspection = self.call(Inner::inspect).await?;
+        inspection.notices.extend(self.0.ghosts.notices());
+        Ok(inspection)
     }
 
     async fn probe(&self) -> Result<()> {
