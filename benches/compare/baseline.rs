@@ -5,8 +5,9 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::vms::{REST, private_mebibytes};
-use crate::{output, seconds, sh};
+use crate::memory::private_mebibytes;
+use crate::vms::REST;
+use crate::{Sample, output, seconds, sh};
 
 pub const SSH: &str =
     "-p 2222 -i key -o BatchMode=yes -o StrictHostKeyChecking=no -o UserKnownHostsFile=known_hosts root@127.0.0.1";
@@ -57,6 +58,23 @@ impl Baseline {
                 "for try in $(seq 3000); do ssh -o ConnectTimeout=1 {SSH} true && exit; sleep 0.1; done; false"
             ))
         })
+    }
+
+    /// Of the running VM, to an internal snapshot of it.
+    pub fn reverts(&self) -> Result<Sample> {
+        sh("virsh snapshot-create-as baseline clean")?;
+        let revert = || sh("virsh snapshot-revert baseline clean").and_then(|_| self.ssh_true());
+        let sample = Sample::of(7, |_| seconds(revert))?;
+        sh("virsh snapshot-delete baseline clean").map(|_| sample)
+    }
+
+    /// Returns the seconds for each job, and leaves the VM running.
+    pub fn in_a_row(&self, jobs: u32) -> Result<f64> {
+        sh("virsh save baseline saved; qemu-img convert -O qcow2 -B ready.qcow2 -F qcow2 disk.qcow2 clean.qcow2")?;
+        let restore = "cp clean.qcow2 disk.qcow2; virsh restore saved";
+        let job = format!("{restore}; ssh {SSH} mkdir /used; virsh destroy baseline");
+        let all = seconds(|| (0..jobs).try_for_each(|_| sh(&job).map(drop)))?;
+        sh(restore).map(|_| all / f64::from(jobs))
     }
 
     pub fn restored_memory(&self) -> Result<f64> {

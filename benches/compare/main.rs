@@ -1,9 +1,11 @@
 //! Times Benchyard and its baselines in one run. Run `scripts/bench`.
 
 mod baseline;
+mod containers;
 mod events;
 mod hand_over;
 mod layers;
+mod memory;
 mod pages;
 mod pods;
 mod results;
@@ -35,6 +37,13 @@ struct Row {
     baseline: String,
     target: String,
     met: bool,
+}
+
+impl Row {
+    /// A figure with no target.
+    fn report(path: &str, ours: String) -> Row {
+        Row { path: path.into(), ours, baseline: String::new(), target: String::new(), met: true }
+    }
 }
 
 impl From<Comparison> for Row {
@@ -130,6 +139,14 @@ impl Server {
         }
         anyhow::bail!("the pools did not come to rest:\n{}", self.by("pools")?)
     }
+
+    /// Gives the role `plain` this text and this many warm benches.
+    fn set_warm(&self, role: &str, warm: usize) -> Result<()> {
+        fs::write("lab/roles/plain.yaml", format!("{role}\npool: {{ warm: {warm} }}\n"))?;
+        commit()?;
+        self.by("run plain --require-current -- true")?;
+        self.at_rest(warm)
+    }
 }
 
 impl Drop for Server {
@@ -151,7 +168,8 @@ fn main() -> Result<()> {
     std::env::set_current_dir(&dir)?;
     println!("{}.", sh("echo $(nproc) cores, $(sed -n 's/^model name.*: //p' /proc/cpuinfo | head -1)")?);
     let rows = match std::env::args().nth(1).as_deref() {
-        Some("vms") => vms::measure()?.into_iter().map(Row::from).collect(),
+        Some("vms") => vms::measure()?,
+        Some("containers") => containers::measure()?,
         Some("events") => events::measure()?,
         Some("hand-over") => hand_over::measure()?,
         Some("layers") => layers::measure()?,
@@ -160,12 +178,19 @@ fn main() -> Result<()> {
         Some("shards") => shards::measure()?,
         Some("transfers") => transfers::measure()?,
         Some("pages") => pages::measure()?,
-        Some("pods") => pods::measure()?.into_iter().map(Row::from).collect(),
+        Some("pods") => pods::measure()?,
         _ => anyhow::bail!("run scripts/bench"),
     };
     println!("\n| Path | Benchyard | Baseline | Target |\n|---|---|---|---|");
     for Row { path, ours, baseline, target, met } in rows {
-        println!("| {path} | {ours} | {baseline} | {target}: {} |", if met { "met" } else { "missed" });
+        let verdict = if target.is_empty() {
+            ""
+        } else if met {
+            ": met"
+        } else {
+            ": missed"
+        };
+        println!("| {path} | {ours} | {baseline} | {target}{verdict} |");
     }
     Ok(())
 }

@@ -5,13 +5,15 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::{BENCHYARD, Comparison, Sample, Server, commit, output, seconds, sh};
+use crate::containers::ROLE;
+use crate::memory::cost_of_a_bench;
+use crate::{BENCHYARD, Row, Sample, Server, commit, output, seconds, sh};
 
 const CLIENT: &str = env!("CARGO_BIN_EXE_benchyard-client");
 const IMAGE: &str = "k8s-lab.invalid/tiny:1";
 const LAB: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/k8s-lab");
 
-pub fn measure() -> Result<Vec<Comparison>> {
+pub fn measure() -> Result<Vec<Row>> {
     let programs = format!("{}/kubernetes/bin", std::env::var("BENCHYARD_PROGRAMS")?);
     let kubeconfig = output(Command::new(LAB).args(["up", "cluster"]).env("K8S_BIN", &programs))?;
     output(Command::new(LAB).args(["import", "cluster", IMAGE, "/run/fixtures/tiny/rootfs.tar"]))?;
@@ -23,11 +25,14 @@ pub fn measure() -> Result<Vec<Comparison>> {
     output(Command::new(&*BENCHYARD).args(["init", "."]))?;
     sh("rm lab/roles/* lab/jobs/*")?;
     fs::write("lab/images/tiny.yaml", format!("container: {IMAGE}"))?;
-    fs::write("lab/roles/plain.yaml", "image: tiny\nsize: { memory: 128MiB }\npool: { warm: 3 }")?;
+
     let provider = format!("kind: kubernetes, kubeconfig: {kubeconfig}, pull_policy: never, overcommit: 8");
     fs::write("benchyard.yaml", format!("providers: {{ cluster: {{ {provider} }} }}"))?;
     commit()?;
     let server = Server::start()?;
+    server.at_rest(0)?;
+    let cost = cost_of_a_bench("pod", |warm| server.set_warm(ROLE, warm))?;
+    server.set_warm(ROLE, 3)?;
     let run_true = |program| {
         Sample::of(21, |_| {
             server.at_rest(3)?;
@@ -53,5 +58,5 @@ pub fn measure() -> Result<Vec<Comparison>> {
     let rows = |(path, ours): (_, Sample)| {
         baselines.clone().map(|(name, theirs, target)| (path, ours.clone(), name, theirs, "s", target))
     };
-    Ok(ours.into_iter().flat_map(rows).collect())
+    Ok(ours.into_iter().flat_map(rows).map(Row::from).chain([cost]).collect())
 }

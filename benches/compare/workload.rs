@@ -37,7 +37,7 @@ fn steps(template: &str) -> (String, String) {
 pub fn files(public_key: &str) -> Vec<(&'static str, String)> {
     let template = "lab/recipes/thirty/templates/app.j2";
     let (recipe, tasks) = steps(template);
-    let settings = "providers: { here: { kind: libvirt, capacity: { cpus: 8 } } }
+    let settings = "providers: { here: { kind: libvirt, capacity: { cpus: 10 } } }
 images: { debian_sources: ['deb [trusted=yes] http://198.51.100.2/debian {suite} main'] }";
     let ansible =
         "[defaults]\nhost_key_checking = False\nprivate_key_file = key\nremote_user = root\nremote_port = 2222

@@ -16,8 +16,8 @@ pub async fn list(client: &Client, json: bool) -> Result<()> {
     if json {
         return print_json(&providers);
     }
-    for provider in providers.iter().filter(|provider| !provider.strays.is_empty()) {
-        provider.notices.last().inspect(|notice| say(format_args!("provider {}: {notice}", provider.name)));
+    for provider in &providers {
+        provider.notices.iter().for_each(|notice| say(format_args!("provider {}: {notice}", provider.name)));
     }
     let row = |provider: ProviderStatus| {
         let state = match (provider.error, provider.draining) {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use benchyard_agent::protocol::Spec;
 use futures_util::FutureExt;
 
 use super::site::in_time;
@@ -61,7 +62,8 @@ impl Pool {
             Holds::Files | Holds::Memory => "cloning the snapshot",
         });
         ensure!(!work.cancel.is_cancelled(), Cancelled);
-        while let Err(error) = in_time("create the machine", site.provider.create(machine)).await {
+        let resumed = site.resume_ahead(machine.bench).await?;
+        while !resumed && let Err(error) = in_time("create the machine", site.provider.create(machine)).await {
             work.progress.cramped(error.downcast::<NoRoom>()?);
             work.may_wait_for_room()?;
             work.unless_cancelled(tokio::time::sleep(Duration::from_secs(1)).map(Ok)).await?;
@@ -73,7 +75,17 @@ impl Pool {
             guest.renew(identity::fresh(&machine.hostname, site.provider.kind())?),
         );
         work.unless_cancelled(async { Ok(renewal.await.context("its agent does not answer")??) }).await?;
+        if machine.origin.holds == Holds::Memory && !self.is_awaited(&role.name) {
+            // A clone's first command pays for its page faults, and an emulated one's for translating the kernel too.
+            let spec = Spec { argv: vec!["true".into()], ..Spec::default() };
+            let rehearsal = tokio::time::timeout(role.boot_timeout, guest.execute(spec, |_| {}));
+            work.unless_cancelled(async { Ok(rehearsal.await.context("its agent does not answer")??) }).await?;
+        }
         Ok(guest)
+    }
+
+    fn is_awaited(&self, role: &str) -> bool {
+        self.census().pools.iter().any(|pool| pool.role == role && pool.waiting > 0)
     }
 
     /// The wait for room has no end of its own: the planner gives the bench up when nobody wants it.

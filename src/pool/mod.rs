@@ -1,6 +1,7 @@
 //! Pools and leases. [`plan`] decides, [`reconcile`] records the intent and acts, and a hand-over
 //! is one guarded write that waits for neither.
 
+mod ahead;
 mod boot;
 mod broken;
 mod build_logs;

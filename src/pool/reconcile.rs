@@ -90,6 +90,7 @@ impl Pool {
         *self.reasons.lock() = plan.reasons;
         *self.fronts.lock() = plan.fronts;
         self.take_census(&snapshots, &benches, &leases, &draining);
+        self.start_ahead(&snapshots, &offers);
         let pass = Pass {
             roles,
             offers,
@@ -173,7 +174,7 @@ impl Pool {
                 self.begin(builder, BenchState::Building, Phase::Running, snapshot, pass);
             }
             Action::Create(id) => {
-                let bench = BenchId::random();
+                let bench = self.site(&pass.snapshots[&id].provider)?.next_bench(id);
                 self.store.begin_bench(bench, id).await?;
                 self.begin(bench, BenchState::Starting, Phase::Running, pass.snapshots[&id].clone(), pass);
             }

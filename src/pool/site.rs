@@ -44,6 +44,7 @@ pub struct Site {
     /// As of the last sweep; see [`crate::store::Store::strays`].
     pub strays: Mutex<BTreeSet<BenchId>>,
     pub sweep_soon: Notify,
+    pub ahead: super::ahead::Ahead,
     /// Held, shared, from preparing an image until the store names its parts.
     pub preparing: RwLock<()>,
 }
@@ -59,6 +60,7 @@ impl Site {
             strays: Mutex::default(),
             inspection: Mutex::new(Err("the server has just started, and is finding out what it can do".into())),
             sweep_soon: Notify::new(),
+            ahead: Default::default(),
             preparing: RwLock::default(),
         }
     }
@@ -240,8 +242,9 @@ impl Pool {
     async fn sweep(&self, site: &Site) -> Result<()> {
         let inventory = in_time("list its machines", site.provider.list()).await?;
         let logs: Vec<_> = std::fs::read_dir(self.settings.data.join("builds"))?.collect::<Result<_, _>>()?;
+        let ahead = site.ahead.machines();
         let (snapshots, benches) = self.store.machines().await?;
-        let mut known: HashSet<_> = benches.iter().map(|bench| bench.id).collect();
+        let mut known: HashSet<_> = benches.iter().map(|bench| bench.id).chain(ahead).collect();
         let strays = self.find_strays(site, &inventory, &known).await?;
         known.extend(&strays);
         let used = site.in_use(&snapshots, &benches);

@@ -75,6 +75,9 @@ pub struct ProviderStatus {
     /// Machines that a restored database doesn't know.
     #[serde(default)]
     pub strays: Vec<BenchId>,
+    /// Paused clones, each of which becomes the next bench of an empty pool.
+    #[serde(default)]
+    pub ahead: Vec<BenchId>,
     pub error: Option<String>,
 }
 
@@ -239,6 +242,7 @@ impl Pool {
                 findings: health.as_ref().map(|found| found.findings.clone()).unwrap_or_default(),
                 notices: health.iter().flat_map(|found| found.notices.clone()).chain(site.stray_notice()).collect(),
                 strays,
+                ahead: site.ahead.ready(),
                 error: health.err(),
             }
         };

@@ -227,6 +227,15 @@ pub trait Provider: Send + Sync {
     /// Starts a machine. After a failure, `destroy` removes what was made.
     async fn create(&self, machine: &Machine) -> Result<()>;
 
+    /// Does all of `create` but let the machine run, which is left to `resume`.
+    async fn start_ahead(&self, _machine: &Machine) -> Result<()> {
+        bail!("this provider starts no machines ahead")
+    }
+
+    async fn resume(&self, _bench: BenchId) -> Result<()> {
+        bail!("this provider starts no machines ahead")
+    }
+
     /// Waits until a machine that was created is there to connect to. It may be given up at any point.
     async fn arrive(&self, _machine: &Machine, _progress: &Progress) -> Result<()> {
         Ok(())

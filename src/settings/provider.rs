@@ -41,6 +41,8 @@ pub struct Provider {
     pub storage: Option<PathBuf>,
     pub accelerator: Option<Accelerator>,
     pub clone_from: Option<CloneFrom>,
+    /// For how many empty pools a paused clone is kept.
+    pub start_ahead: Option<usize>,
     /// Default: `KUBECONFIG`, `~/.kube/config`, or the credentials of the server's own pod.
     pub kubeconfig: Option<PathBuf>,
     pub context: Option<String>,
@@ -92,6 +94,10 @@ impl ProviderKind {
 }
 
 impl Provider {
+    pub fn most_ahead(&self) -> usize {
+        self.start_ahead.unwrap_or(if self.kind == ProviderKind::Libvirt { 4 } else { 0 })
+    }
+
     pub(super) fn validate(&self, name: &str) -> Result<()> {
         use ProviderKind::{Kubernetes, Libvirt};
         let plain = (1..=20).contains(&name.len())
@@ -107,6 +113,7 @@ impl Provider {
             ("storage", self.storage.is_some(), Libvirt),
             ("accelerator", self.accelerator.is_some(), Libvirt),
             ("clone_from", self.clone_from.is_some(), Libvirt),
+            ("start_ahead", self.start_ahead.is_some(), Libvirt),
             ("kubeconfig", self.kubeconfig.is_some(), Kubernetes),
             ("context", self.context.is_some(), Kubernetes),
             ("namespace", self.namespace.is_some(), Kubernetes),

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::support::{Running, source, until};
+use crate::support::{Running, run, source, until};
 use crate::yard::{Flavour, Yard, tiny};
 
 pub struct Host {
@@ -34,6 +34,15 @@ impl Host {
     /// A cut cable answers nothing, so every open connection hangs.
     pub fn cable(&self, state: &str) {
         Flavour::Libvirt.sh(&format!("ip -netns host{} link set eth0 {state}", self.number)).exits(0);
+    }
+
+    /// Runs a script there while its libvirtd is dead.
+    fn without_libvirtd(&self, script: &str) {
+        let script = format!(
+            "pid=$(cat /run/libvirtd.pid); kill -KILL $pid; while test -e /proc/$pid/exe; do sleep 0.05; done
+            cd /run/libvirt/qemu; {script}; setsid --fork libvirtd > /dev/null 2>&1"
+        );
+        run(Command::new("ssh").args([&format!("root@10.212.{}.2", self.number), &script])).exits(0);
     }
 
     pub fn machines(&self) -> usize {
@@ -93,4 +102,31 @@ fn benches_spread_over_hosts_that_hang_die_and_are_drained() {
 
     drop(yard);
     assert_eq!([&a, &b].map(|host| host.machines() + host.volumes("*.")), [0, 0]);
+}
+
+#[test]
+#[ignore = "scripts/test --all"]
+fn a_domain_that_libvirt_cannot_destroy_gives_back_its_disk_and_room() {
+    let host = Host::start(3);
+    let provider =
+        json!({ "kind": "libvirt", "uri": host.uri(), "accelerator": "emulation", "capacity": { "cpus": 1 } });
+    let settings = json!({ "providers": { "here": provider }, "check_every": "1s" });
+    let yard = Yard::with(Flavour::Libvirt, settings, &[("roles/r.yaml", &tiny(""))]);
+    yard.by("lease r --name first").exits(0);
+    let domain = yard.machine_name(&yard.bench_of("first"));
+
+    // What libvirtd leaves when it is killed before it has recorded QEMU's process.
+    host.without_libvirtd(&format!(
+        r#"kill -KILL $(cat {domain}.pid); sed -i "s/<domstatus .*/<domstatus state='paused' reason='starting up' pid='0'><job type='none' async='start'\/>/" {domain}.xml"#
+    ));
+    yard.by("release first").exits(0);
+    yard.by("run r -- true").exits(0);
+    let notices = || yard.provider("here")["notices"].to_string();
+    until("the mend named", notices, |notices| notices.contains(&format!("remove {domain}.xml")));
+    until("no bench", || yard.benches(), |benches| benches.is_empty());
+    assert_eq!([host.machines(), host.volumes("b-")], [1, 0]);
+
+    host.without_libvirtd(&format!("rm {domain}.xml"));
+    until("the notice gone", notices, |notices| notices.contains("emulated") && !notices.contains(&domain));
+    assert_eq!(host.machines(), 0);
 }

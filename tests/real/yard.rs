@@ -47,6 +47,8 @@ impl Flavour {
         provider["kind"] = "libvirt".into();
         // The same on every machine, and without the seconds of trying KVM.
         provider["accelerator"] = "emulation".into();
+        // So that tests can count machines.
+        provider["start_ahead"] = 0.into();
         provider
     }
 
@@ -331,6 +333,11 @@ impl Yard {
         self.get("benches").as_array().unwrap().iter().map(|bench| bench["id"].as_str().unwrap().into()).collect()
     }
 
+    /// The machines that the server has started ahead.
+    pub fn ahead(&self) -> BTreeSet<String> {
+        serde_json::from_value(self.provider("here")["ahead"].clone()).unwrap()
+    }
+
     pub fn machine_name(&self, bench: &str) -> String {
         format!("{}-here-{bench}", self.prefix)
     }
@@ -391,7 +398,7 @@ impl Yard {
                 .iter()
                 .filter(|pool| pool["version"].is_string() && self.cluster.is_none())
                 .count();
-            (self.machines(), self.benches(), owners("b-"), owners("s-"), serving)
+            (self.machines(), &self.benches() | &self.ahead(), owners("b-"), owners("s-"), serving)
         };
         until("no leak", look, |(real, known, disks, snapshots, serving)| {
             real == known && real.len() == machines && disks.is_subset(known) && snapshots.len() == *serving

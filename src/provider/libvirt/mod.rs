@@ -50,6 +50,8 @@ struct Inner {
     control: Connection,
     /// Its own, because libvirt serves only a few calls of one connection at a time.
     probing: Connection,
+    /// Likewise, so that no clone waits behind the machines that are being destroyed.
+    ending: Connection,
     storage: Storage,
     gates: Gates,
     ghosts: Ghosts,
@@ -76,6 +78,7 @@ impl Libvirt {
         Libvirt(Arc::new(Inner {
             control: Connection::new(&uri),
             probing: Connection::new(&uri),
+            ending: Connection::new(&uri),
             storage: Storage::new(&context, &uri),
             gates: Gates::new(&context),
             ghosts: Ghosts::default(),
@@ -141,7 +144,11 @@ impl Inner {
     }
 
     fn domain(&self, bench: BenchId) -> Result<Option<Domain>> {
-        let found = absent_is_fine(self.control.get()?.lookup_domain_by_name(&self.context.machine_name(bench)))?;
+        self.domain_on(&self.control, bench)
+    }
+
+    fn domain_on(&self, connection: &Connection, bench: BenchId) -> Result<Option<Domain>> {
+        let found = absent_is_fine(connection.get()?.lookup_domain_by_name(&self.context.machine_name(bench)))?;
         Ok(found.filter(|domain| !self.ghosts.has(domain)))
     }
 
@@ -151,6 +158,10 @@ impl Inner {
     }
 
     fn create(&self, machine: &Machine, host: &Host) -> Result<()> {
+        resume(&self.create_paused(machine, host)?)
+    }
+
+    fn create_paused(&self, machine: &Machine, host: &Host) -> Result<Domain> {
         let pool = self.pool()?;
         let mut boot: Boot = serde_json::from_value(machine.origin.detail.clone())?;
         boot.add_overlay(machine);
@@ -167,10 +178,11 @@ impl Inner {
         self.stop(machine.bench)?;
         let mut boot = Boot { frozen: None, ..serde_json::from_value(machine.origin.detail.clone())? };
         boot.add_overlay(machine);
-        self.boot(machine, &boot, host)
+        resume(&self.boot(machine, &boot, host)?)
     }
 
-    fn boot(&self, machine: &Machine, boot: &Boot, host: &Host) -> Result<()> {
+    /// Leaves it paused.
+    fn boot(&self, machine: &Machine, boot: &Boot, host: &Host) -> Result<Domain> {
         let ram = match (boot.frozen, machine.becomes.filter(|_| host.freezes == Holds::Memory)) {
             (Some(snapshot), _) => Ram::CopyOf(memory::ram_part(snapshot)),
             (None, Some(snapshot)) => Ram::In(memory::ram_part(snapshot)),
@@ -198,7 +210,7 @@ impl Inner {
         if let Some(snapshot) = boot.frozen {
             memory::load(&domain, &self.local(&memory::state_part(snapshot))).context("cannot restore the snapshot")?;
         }
-        domain.resume().map_err(connection::plainly)
+        Ok(domain)
     }
 
     fn freeze(&self, machine: &Machine, host: &Host) -> Result<Origin> {
@@ -221,7 +233,7 @@ impl Inner {
     }
 
     fn stop(&self, bench: BenchId) -> Result<()> {
-        if let Some(domain) = self.domain(bench)? {
+        if let Some(domain) = self.domain_on(&self.ending, bench)? {
             absent_is_fine(self.ghosts.destroy(&domain))
                 .or_else(|error| if self.domain(bench)?.is_none() { Ok(None) } else { Err(error) })?;
         }
@@ -245,6 +257,10 @@ impl Inner {
         names.sort_by(|a, b| b.cmp(a));
         Ok(Inventory { machines, parts: names.into_iter().map(|name| Part { name }).collect() })
     }
+}
+
+fn resume(domain: &Domain) -> Result<()> {
+    domain.resume().map_err(connection::plainly)
 }
 
 fn console_part(bench: BenchId) -> String {
@@ -315,6 +331,15 @@ impl Provider for Libvirt {
     async fn create(&self, machine: &Machine) -> Result<()> {
         let machine = machine.clone();
         self.call(move |inner| inner.create(&machine, &*inner.host()?)).await
+    }
+
+    async fn start_ahead(&self, machine: &Machine) -> Result<()> {
+        let machine = machine.clone();
+        self.call(move |inner| inner.create_paused(&machine, &*inner.host()?).map(drop)).await
+    }
+
+    async fn resume(&self, bench: BenchId) -> Result<()> {
+        self.call(move |inner| resume(&inner.domain(bench)?.context("the VM has stopped")?)).await
     }
 
     async fn connect(&self, bench: BenchId) -> Result<Channel> {

@@ -77,6 +77,14 @@ impl Provider for Relay {
         self.call(Call::Create(machine.clone())).await
     }
 
+    async fn start_ahead(&self, machine: &Machine) -> Result<()> {
+        self.call(Call::StartAhead(machine.clone())).await
+    }
+
+    async fn resume(&self, bench: BenchId) -> Result<()> {
+        self.call(Call::Resume(bench)).await
+    }
+
     async fn arrive(&self, machine: &Machine, progress: &Progress) -> Result<()> {
         self.call_with(Call::Arrive(machine.clone()), progress).await
     }

@@ -1,0 +1,22 @@
+//! What a warm Podman container costs.
+
+use std::fs;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::memory::cost_of_a_bench;
+use crate::{BENCHYARD, Row, Server, commit, output, sh};
+
+pub const ROLE: &str = "image: tiny\nsize: { memory: 128MiB }";
+
+pub fn measure() -> Result<Vec<Row>> {
+    output(Command::new(&*BENCHYARD).args(["init", "."]))?;
+    sh("rm lab/roles/* lab/jobs/*")?;
+    fs::write("lab/images/tiny.yaml", "container: { rootfs: /run/fixtures/tiny/rootfs.tar }")?;
+    fs::write("benchyard.yaml", "providers: { here: { kind: podman, capacity: { cpus: 8 } } }")?;
+    commit()?;
+    let server = Server::start()?;
+    server.at_rest(0)?;
+    Ok(vec![cost_of_a_bench("container", |warm| server.set_warm(ROLE, warm))?])
+}
