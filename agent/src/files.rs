@@ -206,19 +206,20 @@ fn unpack_into(archive: &mut impl Read, folder: &Path, single: Option<&str>) -> 
                 entry.path()?.display()
             )));
         }
-        if single.is_some() && entry.path()?.parent().is_some_and(|above| passes_link(folder, above)) {
-            return Err(io::Error::other(format!("{} would be written through a link", entry.path()?.display())));
-        }
         let (kind, path) = (entry.header().entry_type(), entry.path()?.into_owned());
         let is_plain = kind.is_file() && path.components().all(|part| matches!(part, Component::Normal(_)));
         let above = path.parent().filter(|_| is_plain).map(Path::to_owned);
+        let is_checked = above.is_some() && above == checked;
+        if single.is_some() && !is_checked && path.parent().is_some_and(|above| passes_link(folder, above)) {
+            return Err(io::Error::other(format!("{} would be written through a link", path.display())));
+        }
         if kind.is_dir() {
             held += headers;
             if held > MAX_FOLDER_HEADERS {
                 return Err(io::Error::other("the archive has too many folders; copy it in parts"));
             }
             folders.push(entry);
-        } else if above.is_some() && above == checked {
+        } else if is_checked {
             entry.unpack(folder.join(&path))?;
         } else {
             checked = entry.unpack_in(folder)?.then_some(above).flatten();

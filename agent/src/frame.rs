@@ -4,11 +4,12 @@
 
 use std::io;
 
-use bytes::{BufMut, Bytes, BytesMut};
+use bytes::Bytes;
 use futures_util::Stream;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::sync::mpsc;
 
 pub const HEADER: usize = 5;
 pub const MAX_PAYLOAD: usize = 16 << 20;
@@ -50,12 +51,13 @@ fn invalid(cause: impl ToString) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, cause.to_string())
 }
 
+pub fn header(kind: Kind, length: usize) -> [u8; HEADER] {
+    let [a, b, c, d] = (length as u32).to_be_bytes();
+    [kind as u8, a, b, c, d]
+}
+
 pub fn encode(kind: Kind, payload: &[u8]) -> Bytes {
-    let mut frame = BytesMut::with_capacity(HEADER + payload.len());
-    frame.put_u8(kind as u8);
-    frame.put_u32(payload.len() as u32);
-    frame.put_slice(payload);
-    frame.freeze()
+    [&header(kind, payload.len()), payload].concat().into()
 }
 
 pub async fn read(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Frame> {
@@ -73,8 +75,13 @@ pub async fn read_within(from: &mut (impl AsyncRead + Unpin), limit: usize) -> i
     if length > limit {
         return Err(invalid(format!("a frame of {length} bytes is over the limit of {limit}")));
     }
-    let mut payload = vec![0; length];
-    from.read_exact(&mut payload).await?;
+    // Not zeroed first: an emulated guest pays dearly for each pass over the bytes.
+    let (mut payload, mut rest) = (Vec::with_capacity(length), from.take(length as u64));
+    while payload.len() < length {
+        if rest.read_buf(&mut payload).await? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
     Ok(Frame { kind, payload: payload.into() })
 }
 
@@ -87,12 +94,15 @@ pub async fn receive<T: DeserializeOwned>(from: &mut (impl AsyncRead + Unpin)) -
 }
 
 pub async fn send_body(to: &mut (impl AsyncWrite + Unpin), mut body: impl AsyncRead + Unpin) -> io::Result<()> {
-    let mut chunk = Vec::with_capacity(CHUNK - HEADER);
+    let mut frame = Vec::with_capacity(CHUNK);
     loop {
-        chunk.clear();
-        match body.read_buf(&mut chunk).await {
+        frame.resize(HEADER, 0);
+        match body.read_buf(&mut frame).await {
             Ok(0) => return to.write_all(&encode(Kind::End, b"")).await,
-            Ok(_) => to.write_all(&encode(Kind::Data, &chunk)).await?,
+            Ok(length) => {
+                frame[..HEADER].copy_from_slice(&header(Kind::Data, length));
+                to.write_all(&frame).await?
+            }
             Err(error) => {
                 to.write_all(&encode(Kind::End, error.to_string().as_bytes())).await?;
                 return Err(error);
@@ -114,20 +124,41 @@ pub fn body<R: AsyncRead + Unpin>(from: R) -> impl Stream<Item = io::Result<Byte
     })
 }
 
+/// Hands over whole pieces, which are large because each costs two switches of threads.
+struct Pieces(Vec<u8>, mpsc::Sender<io::Result<Bytes>>);
+
+const PIECE: usize = 4 * (CHUNK - HEADER);
+
+impl io::Write for Pieces {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() == PIECE {
+            self.flush()?;
+        }
+        let taken = bytes.len().min(PIECE - self.0.len());
+        self.0.extend_from_slice(&bytes[..taken]);
+        Ok(taken)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let piece = std::mem::replace(&mut self.0, Vec::with_capacity(PIECE));
+        self.1.blocking_send(Ok(piece.into())).map_err(|_| io::ErrorKind::BrokenPipe.into())
+    }
+}
+
 /// Reads what `write` writes on a blocking thread, and then fails if `write` did.
 pub fn produced_by(
     write: impl FnOnce(&mut dyn io::Write) -> io::Result<()> + Send + 'static,
 ) -> impl Stream<Item = io::Result<Bytes>> + Send + 'static {
     use futures_util::StreamExt;
-    let (reader, writer) = tokio::io::duplex(4 * CHUNK);
+    let (pieces, mut written) = mpsc::channel(2);
     let task = tokio::task::spawn_blocking(move || {
-        let mut writer = io::BufWriter::with_capacity(CHUNK, tokio_util::io::SyncIoBridge::new(writer));
+        let mut writer = Pieces(Vec::new(), pieces);
         write(&mut writer)?;
         io::Write::flush(&mut writer)
     });
     let failure = futures_util::stream::once(task)
         .filter_map(async |done| done.unwrap_or_else(|panic| Err(panic.into())).err().map(Err));
-    tokio_util::io::ReaderStream::with_capacity(reader, CHUNK).chain(failure)
+    futures_util::stream::poll_fn(move |cx| written.poll_recv(cx)).chain(failure)
 }
 
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! Hides secrets in a stream, wherever its chunks happen to end.
 
+use std::borrow::Cow;
+
 use memchr::memmem::Finder;
 
 pub struct Mask {
@@ -23,9 +25,9 @@ impl Mask {
     }
 
     /// What can be shown now. The `last` chunk holds nothing back.
-    pub fn push(&mut self, chunk: &[u8], last: bool) -> Vec<u8> {
+    pub fn push<'a>(&mut self, chunk: &'a [u8], last: bool) -> Cow<'a, [u8]> {
         if self.secrets.is_empty() {
-            return chunk.to_vec();
+            return chunk.into();
         }
         self.held.extend_from_slice(chunk);
         let text = &self.held;
@@ -54,7 +56,7 @@ impl Mask {
         shown.extend_from_slice(&text[done.min(cut)..cut]);
         self.hidden = done.saturating_sub(cut);
         self.held.drain(..cut);
-        shown
+        shown.into()
     }
 }
 
@@ -72,7 +74,7 @@ mod tests {
 
     #[test]
     fn only_what_may_begin_a_secret_is_held_back() {
-        assert_eq!(Mask::new(&["secret".into()]).push(b"a prompt: sec", false), b"a prompt: ");
+        assert_eq!(Mask::new(&["secret".into()]).push(b"a prompt: sec", false), &b"a prompt: "[..]);
     }
 
     proptest! {
@@ -80,8 +82,8 @@ mod tests {
         #[test]
         fn chunking_changes_nothing(text in "[abc]{0,40}", secrets in prop::collection::vec("[abc]{1,4}", 1..3), size in 1..6usize) {
             let mut mask = Mask::new(&secrets);
-            let mut shown: Vec<u8> = text.as_bytes().chunks(size).flat_map(|chunk| mask.push(chunk, false)).collect();
-            shown.extend(mask.push(b"", true));
+            let mut shown: Vec<u8> = text.as_bytes().chunks(size).flat_map(|chunk| mask.push(chunk, false).into_owned()).collect();
+            shown.extend_from_slice(&mask.push(b"", true));
             let shown = String::from_utf8(shown).unwrap();
             prop_assert!(secrets.iter().all(|secret| !shown.contains(secret)));
             prop_assert_eq!(shown, Mask::text(&secrets, &text));

@@ -3,8 +3,9 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::pin::Pin;
 
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::sync::watch;
 
 use crate::frame::{self, CHUNK, Kind};
@@ -37,7 +38,8 @@ impl Spool {
         // Masking can make a chunk much longer.
         for piece in payload.chunks(frame::MAX_PIECE) {
             self.0.send_modify(|held| {
-                held.bytes.extend(&frame::encode(kind, piece)[..]);
+                held.bytes.extend(&frame::header(kind, piece.len()));
+                held.bytes.extend(piece);
                 held.closed = kind == Kind::Exit;
             });
         }
@@ -68,15 +70,19 @@ impl Spool {
         let mut changes = self.0.subscribe();
         let send = async {
             loop {
-                let chunk = {
-                    let held = changes.wait_for(|held| held.end() > offset).await.map_err(io::Error::other)?;
+                changes.wait_for(|held| held.end() > offset).await.map_err(io::Error::other)?;
+                // Straight from the spool, which is borrowed only for each poll.
+                let write = std::future::poll_fn(|cx| {
+                    let held = self.0.borrow();
                     let skip = offset.checked_sub(held.start).ok_or(io::ErrorKind::NotFound)? as usize;
                     let (front, back) = held.bytes.as_slices();
                     let rest = if skip < front.len() { &front[skip..] } else { &back[skip - front.len()..] };
-                    rest[..rest.len().min(CHUNK)].to_vec()
-                };
-                to.write_all(&chunk).await?;
-                offset += chunk.len() as u64;
+                    Pin::new(&mut to).poll_write(cx, rest)
+                });
+                match write.await? {
+                    0 => return Err(io::ErrorKind::WriteZero.into()),
+                    written => offset += written as u64,
+                }
             }
         };
         let acknowledgements = async {

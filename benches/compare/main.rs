@@ -1,6 +1,7 @@
 //! Times Benchyard and its baselines in one run. Run `scripts/bench`.
 
 mod baseline;
+mod clients;
 mod containers;
 mod events;
 mod hand_over;

@@ -7,10 +7,18 @@ use anyhow::Result;
 use crate::Row;
 use crate::vms::REST;
 
-fn mebibytes(pid: &str, field: &str) -> Result<f64> {
+pub fn mebibytes(pid: &str, field: &str) -> Result<f64> {
     let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))?;
     let lines = rollup.lines().filter(|line| line.starts_with(field));
     Ok(lines.filter_map(|line| line.split_whitespace().nth(1)?.parse::<f64>().ok()).sum::<f64>() / 1024.0)
+}
+
+/// The most that a process has had resident, since its start or the last `reset`.
+pub fn peak_mebibytes(pid: &str, reset: bool) -> Result<f64> {
+    if reset {
+        fs::write(format!("/proc/{pid}/clear_refs"), "5")?;
+    }
+    Ok(crate::sh(&format!("awk '/VmHWM/ {{ print $2 }}' /proc/{pid}/status"))?.parse::<f64>()? / 1024.0)
 }
 
 /// The memory that a VM's QEMU shares with no other process.

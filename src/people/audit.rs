@@ -11,6 +11,8 @@ use crate::moment::Moment;
 use crate::store::AuditEntry;
 
 const GATHER: Duration = Duration::from_millis(500);
+/// Of one transaction, which a hand-over may have to wait for.
+const BATCH: usize = 64;
 
 #[derive(Default)]
 pub struct Unwritten {
@@ -28,10 +30,10 @@ impl People {
 
     pub async fn write_audit(&self) -> Result<()> {
         let _alone = self.unwritten.writing.lock().await;
-        let batch = self.unwritten.entries.lock().clone();
-        if !batch.is_empty() {
-            let oldest = Moment::now().micros() - i64::try_from(self.settings.web.audit.0.as_micros())?;
-            self.store.add_to_audit(&batch, Moment::from_micros(oldest)).await?;
+        let (entries, now) = (self.unwritten.entries.lock().clone(), Moment::now());
+        let oldest = now.micros() - i64::try_from(self.settings.web.audit.0.as_micros())?;
+        for batch in entries.chunks(BATCH) {
+            self.store.add_to_audit(batch, Moment::from_micros(oldest)).await?;
             self.unwritten.entries.lock().drain(..batch.len());
         }
         Ok(())

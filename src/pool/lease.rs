@@ -226,9 +226,12 @@ impl Pool {
     }
 
     pub async fn open_lease(&self, new: NewLease) -> Result<Lease> {
-        self.store.open_lease(&new, &self.terms()).await?;
-        self.wake();
-        self.lease_by_id(new.id).await
+        let lease = self.store.open_lease(new, &self.terms()).await?;
+        match lease.state {
+            LeaseState::Active => self.wake_soon(),
+            _ => self.wake(),
+        }
+        Ok(lease)
     }
 
     pub async fn lease_by_id(&self, id: LeaseId) -> Result<Lease> {
@@ -294,7 +297,7 @@ impl Pool {
     pub fn ended(&self, lease: &Lease) {
         self.lease_changes.fire(&lease.id);
         lease.slots.iter().filter_map(|slot| slot.bench).for_each(|bench| self.links.close(bench));
-        self.wake();
+        self.wake_soon();
     }
 
     /// Why a lease is not, or not yet again, all that was asked for.

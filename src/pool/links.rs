@@ -174,7 +174,7 @@ impl Pool {
                 () = checks => {}
             }
             match self.store.move_bench(bench, BenchState::Warm, BenchState::Unchecked).await {
-                Ok(_) => self.wake(),
+                Ok(_) => self.wake_soon(),
                 Err(error) => warn!(%bench, "cannot record a lost connection: {error:#}"),
             }
         })

@@ -102,6 +102,7 @@ pub struct Pool {
     images: Arc<Images>,
     links: links::Links,
     wake: Notify,
+    wake_soon: Notify,
     /// Wakes one watcher when [`Self::broken_roles`] may have changed.
     pub role_news: Notify,
     /// Fires when a lease changes its state, or one of its benches its phase.
@@ -178,6 +179,7 @@ impl Pool {
             images,
             links: Default::default(),
             wake: Notify::new(),
+            wake_soon: Notify::new(),
             role_news: Notify::new(),
             lease_changes: Signals::default(),
             work: Mutex::default(),
@@ -231,6 +233,11 @@ impl Pool {
     /// Has the reconciler look again.
     pub fn wake(&self) {
         self.wake.notify_one();
+    }
+
+    /// The same, for what happens to every bench. Unless somebody waits, many of these share a pass.
+    fn wake_soon(&self) {
+        self.wake_soon.notify_one();
     }
 
     fn site(&self, name: &str) -> Result<&Site> {

@@ -24,6 +24,10 @@ use crate::store::{Bench, BenchState, Lease, Phase, Snapshot, SnapshotState};
 /// Changes wake the loop. This catches what nothing announces, such as a snapshot's age.
 const SAFETY_NET: Duration = Duration::from_secs(5);
 
+/// A pass reads every bench. While nobody waits, it rests this many times as long as that took.
+const REST_FACTOR: u32 = 10;
+const LONGEST_REST: Duration = Duration::from_secs(3);
+
 const STUCK_AFTER: Duration = Duration::from_secs(60);
 
 /// What one pass has read.
@@ -31,12 +35,12 @@ struct Pass {
     roles: Arc<Roles>,
     offers: BTreeMap<String, Result<Offer, String>>,
     snapshots: HashMap<SnapshotId, Snapshot>,
-    leases: Vec<Lease>,
+    leases: HashMap<LeaseId, Lease>,
 }
 
 impl Pass {
     fn lease(&self, id: LeaseId) -> Result<&Lease> {
-        self.leases.iter().find(|lease| lease.id == id).context("planned a lease that is over")
+        self.leases.get(&id).context("planned a lease that is over")
     }
 }
 
@@ -44,16 +48,30 @@ impl Pool {
     pub(super) async fn reconcile_for_ever(self: Arc<Self>) {
         let mut clock = Reading::now();
         loop {
-            let pause = self.reconcile(&mut clock).await.unwrap_or_else(|error| {
+            let (rest, pause) = self.reconcile(&mut clock).await.unwrap_or_else(|error| {
                 error!("cannot reconcile: {error:#}");
-                Duration::from_secs(1)
+                (Duration::ZERO, Duration::from_secs(1))
             });
-            _ = tokio::time::timeout(pause, self.wake.notified()).await;
+            let soon = async {
+                if !rest.is_zero() {
+                    tokio::time::sleep(rest).await;
+                }
+                self.wake_soon.notified().await;
+            };
+            tokio::select! {
+                biased;
+                () = self.wake.notified() => {}
+                () = soon => {}
+                () = tokio::time::sleep(pause) => {}
+            }
+            // The next pass answers both.
+            _ = self.wake_soon.notified().now_or_never();
         }
     }
 
-    /// Returns how long nothing is due.
-    async fn reconcile(self: &Arc<Self>, clock: &mut Reading) -> Result<Duration> {
+    /// Returns how long it should rest unless something is urgent, and how long nothing is due.
+    async fn reconcile(self: &Arc<Self>, clock: &mut Reading) -> Result<(Duration, Duration)> {
+        let began = tokio::time::Instant::now();
         let now = self.follow_clock(clock).await?;
         let leases = self.expire_leases(now).await?;
         // Work first: a task that has ended has also written its outcome, so the store shows it.
@@ -87,6 +105,8 @@ impl Pool {
         // Nothing announces that a starting bench has found no room.
         let longest = if busy.is_empty() { SAFETY_NET } else { Duration::from_secs(1) };
         let next = due.filter(|&at| at > now).min().map_or(longest, |at| at.since(now).min(longest));
+        let awaited = !plan.reasons.leases.is_empty();
+        let rest = if awaited { Duration::ZERO } else { (began.elapsed() * REST_FACTOR).min(LONGEST_REST) };
         *self.reasons.lock() = plan.reasons;
         *self.fronts.lock() = plan.fronts;
         self.take_census(&snapshots, &benches, &leases, &draining);
@@ -95,7 +115,7 @@ impl Pool {
             roles,
             offers,
             snapshots: snapshots.into_iter().map(|snapshot| (snapshot.id, snapshot)).collect(),
-            leases,
+            leases: leases.into_iter().map(|lease| (lease.id, lease)).collect(),
         };
 
         for action in plan.actions {
@@ -127,7 +147,7 @@ impl Pool {
                 _ => {}
             }
         }
-        Ok(next)
+        Ok((rest, next))
     }
 
     fn offers(&self, draining: &BTreeSet<String>) -> BTreeMap<String, Result<Offer, String>> {
@@ -197,7 +217,7 @@ impl Pool {
                 self.lease_changes.fire(&id);
             }
         }
-        self.wake();
+        self.wake_soon();
         Ok(())
     }
 
@@ -239,7 +259,7 @@ impl Pool {
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }
             pool.work.lock().remove(&bench);
-            pool.wake();
+            pool.wake_soon();
         });
     }
 }

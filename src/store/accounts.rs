@@ -92,14 +92,14 @@ impl Store {
         );
         link.bind(email).bind(subject).execute(&mut *tx).await?;
         put_out(&mut tx, subject).await?;
-        Ok(tx.commit().await?)
+        self.commit_removal(tx).await
     }
 
     /// Ends the sessions, links and personal tokens of the account that has this subject.
     pub async fn put_out(&self, subject: &str) -> Result<()> {
         let mut tx = self.begin().await?;
         put_out(&mut tx, subject).await?;
-        Ok(tx.commit().await?)
+        self.commit_removal(tx).await
     }
 
     pub async fn account(&self, name: &str) -> Result<Option<Account>> {

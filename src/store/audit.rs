@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use sqlx::{query, query_as};
+use sqlx::{AssertSqlSafe, query, query_as, query_scalar};
 
 use super::Store;
-use super::columns::text;
+use super::columns::{placeholders, text};
 use crate::moment::Moment;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, sqlx::FromRow, utoipa::ToSchema)]
@@ -25,17 +25,19 @@ pub struct AuditEntry {
 }
 
 impl Store {
-    /// Also drops the entries from before `oldest`.
+    /// Takes at least one. Also drops the entries from before `oldest`.
     pub async fn add_to_audit(&self, entries: &[AuditEntry], oldest: Moment) -> Result<()> {
         let mut tx = self.begin().await?;
-        for entry in entries {
-            let insert = query(
-                "INSERT INTO audit (position, at, actor, token, address, action, subject, status)
-                 SELECT COALESCE(MAX(position), 0) + 1, $1, $2, $3, $4, $5, $6, $7 FROM audit",
-            );
-            let insert = insert.bind(entry.at).bind(text(&entry.user)).bind(&entry.token).bind(&entry.address);
-            insert.bind(&entry.action).bind(text(&entry.subject)).bind(entry.status).execute(&mut *tx).await?;
+        let last: i64 = query_scalar("SELECT COALESCE(MAX(position), 0) FROM audit").fetch_one(&mut *tx).await?;
+        let mut insert = query(AssertSqlSafe(format!(
+            "INSERT INTO audit (position, at, actor, token, address, action, subject, status) VALUES {}",
+            placeholders(entries.len(), 8)
+        )));
+        for (position, entry) in (last + 1..).zip(entries) {
+            insert = insert.bind(position).bind(entry.at).bind(text(&entry.user)).bind(&entry.token);
+            insert = insert.bind(&entry.address).bind(&entry.action).bind(text(&entry.subject)).bind(entry.status);
         }
+        insert.execute(&mut *tx).await?;
         query("DELETE FROM audit WHERE at < $1").bind(oldest).execute(&mut *tx).await?;
         Ok(tx.commit().await?)
     }

@@ -1,5 +1,6 @@
 //! How our types are stored, within the few that every database driver carries.
 
+use std::fmt::Write;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -67,8 +68,17 @@ pub fn text(foreign: &str) -> String {
 
 /// `($1, $2), ($3, $4)` for two rows of two columns.
 pub fn placeholders(rows: usize, columns: usize) -> String {
-    let row = |row| (1..=columns).map(|column| format!("${}", row * columns + column)).collect::<Vec<_>>().join(", ");
-    (0..rows).map(|index| format!("({})", row(index))).collect::<Vec<_>>().join(", ")
+    let mut text = String::new();
+    for index in 0..rows * columns {
+        let before = match (index, index % columns) {
+            (0, _) => "(",
+            (_, 0) => "), (",
+            _ => ", ",
+        };
+        // Writing to a string can't fail.
+        _ = write!(text, "{before}${}", index + 1);
+    }
+    text + ")"
 }
 
 /// The generic driver can't read SQLite's booleans.

@@ -4,8 +4,8 @@ use anyhow::Result;
 use sqlx::{query, query_as, query_scalar};
 
 use super::columns::text;
-use super::hand_over::TermsOf;
-use super::{NewLease, Run, Store, Transaction, leases};
+use super::stock::TermsOf;
+use super::{NewLease, Run, Store, Transaction};
 use crate::ids::RunId;
 
 impl Store {
@@ -43,7 +43,7 @@ impl Store {
         {
             return Ok(false);
         }
-        leases::open(self, &mut tx, lease, terms).await?;
+        self.open_within(&mut tx, lease, terms).await?;
         query("UPDATE runs SET lease = $2 WHERE id = $1").bind(run.id).bind(lease.id).execute(&mut *tx).await?;
         tx.commit().await?;
         Ok(true)

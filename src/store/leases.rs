@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 use sqlx::{FromRow, Row, query, query_scalar};
 
 use super::columns::{Flag, Lines, text};
-use super::hand_over::{self, TermsOf};
 use super::{Phase, Priority, Store, Transaction};
 use crate::ids::{BenchId, LeaseId, SnapshotId};
 use crate::moment::Moment;
@@ -72,7 +71,7 @@ impl Lease {
 }
 
 /// A lease's place for one bench.
-#[derive(Clone, Debug, FromRow)]
+#[derive(Clone, Debug, Default, FromRow)]
 pub struct Slot {
     #[sqlx(rename = "slot_name")]
     pub name: String,
@@ -112,7 +111,7 @@ pub struct NewLease {
 
 #[derive(Debug, thiserror::Error)]
 #[error("the name `{0}` is taken; release that lease, or choose another name")]
-pub struct NameTaken(String);
+pub struct NameTaken(pub(super) String);
 
 macro_rules! select_leases {
     ($filter:literal) => {
@@ -162,48 +161,6 @@ fn assemble(rows: Vec<sqlx::any::AnyRow>) -> Result<Vec<Lease>> {
     Ok(leases)
 }
 
-/// Queues the lease, and hands over at once if benches are warm and nobody waits for them.
-pub(super) async fn open(store: &Store, tx: &mut Transaction, new: &NewLease, terms: TermsOf<'_>) -> Result<()> {
-    let now = Moment::now();
-    let inserted = query(
-        "INSERT INTO leases (id, name, owner, state, ttl, require_current, deadline, created_at, token, priority, personal, tentative)
-         VALUES ($1, $2, $3, 'waiting', $4, $5, $6, $7, $8, $9, $10, $11) ON CONFLICT DO NOTHING",
-    )
-    .bind(new.id)
-    .bind(&new.name)
-    .bind(&new.owner)
-    .bind(Span(new.ttl))
-    .bind(Flag(new.require_current))
-    .bind(now + new.wait)
-    .bind(now)
-    .bind(&new.token)
-    .bind(new.priority).bind(Flag(new.personal)).bind(Flag(new.tentative))
-    .execute(&mut **tx)
-    .await?;
-    if inserted.rows_affected() == 0 {
-        return Err(NameTaken(new.name.clone().unwrap_or_default()).into());
-    }
-
-    // Leases and benches are found by the same names.
-    let names: Vec<_> =
-        new.name.iter().chain(new.slots.iter().map(|(name, _)| name)).filter(|_| new.name.is_some()).collect();
-    for name in names {
-        let namesake = "SELECT 1 FROM leases WHERE state IN ('waiting', 'active') AND id <> $2
-            AND (name = $1 OR id IN (SELECT lease FROM slots WHERE name = $1))";
-        if query(namesake).bind(name).bind(new.id).fetch_optional(&mut **tx).await?.is_some() {
-            return Err(NameTaken(name.clone()).into());
-        }
-    }
-    for (position, (name, role)) in (0i64..).zip(&new.slots) {
-        let insert = query("INSERT INTO slots (lease, position, name, role) VALUES ($1, $2, $3, $4)");
-        insert.bind(new.id).bind(position).bind(name).bind(role).execute(&mut **tx).await?;
-    }
-    if hand_over::at_once(tx, new, terms).await? {
-        store.tally.granted(now, Duration::ZERO, true);
-    }
-    Ok(())
-}
-
 /// Dooms the benches of a lease that has just ended.
 pub(super) async fn give_up_benches(tx: &mut Transaction, id: LeaseId) -> Result<()> {
     query("UPDATE benches SET state = 'destroying' WHERE id IN (SELECT bench FROM slots WHERE lease = $1)")
@@ -229,12 +186,6 @@ pub(super) async fn keep(tx: &mut Transaction, id: LeaseId, until: Moment, cap: 
 }
 
 impl Store {
-    pub async fn open_lease(&self, new: &NewLease, terms: TermsOf<'_>) -> Result<()> {
-        let mut tx = self.begin().await?;
-        open(self, &mut tx, new, terms).await?;
-        Ok(tx.commit().await?)
-    }
-
     pub async fn refuse(&self, id: LeaseId, why: &str) -> Result<()> {
         query("UPDATE leases SET state = 'refused', error = $2 WHERE id = $1 AND state = 'waiting'")
             .bind(id)
@@ -349,8 +300,7 @@ mod tests {
                 personal: false,
                 tentative: false,
             };
-            store.open_lease(&new, &|_| Terms::default()).await.unwrap();
-            all.push(new.id);
+            all.push(store.open_lease(new, &|_| Terms::default()).await.unwrap().id);
         }
         for (lease, user) in [(1, "cy"), (1, "ann"), (2, "ann")] {
             assert!(store.share(all[lease], user).await.unwrap());

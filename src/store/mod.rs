@@ -10,11 +10,13 @@ mod copy;
 mod figures;
 mod grace;
 mod hand_over;
+mod holdings;
 mod installation;
 mod job_runs;
 mod known;
 mod leases;
 mod observed;
+mod opening;
 mod outbox;
 mod passes;
 mod pauses;
@@ -28,6 +30,7 @@ mod shares;
 mod snapshots;
 mod sqlite;
 mod standings;
+mod stock;
 mod strays;
 mod test_results;
 #[cfg(test)]
@@ -38,6 +41,7 @@ pub mod turnstile;
 mod usage;
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -49,7 +53,6 @@ pub use accounts::Account;
 pub use audit::AuditEntry;
 pub use benches::{Bench, BenchState};
 pub use figures::{Backlog, Events};
-pub use hand_over::Terms;
 pub use leases::{Lease, LeaseState, NameTaken, NewLease, Slot};
 pub use outbox::{Attempt, Message, MessageKind, MessageState, NewMessage};
 pub use passes::Purpose;
@@ -62,6 +65,7 @@ pub use runs::{LeaseFate, Run, RunFilter, RunState};
 pub use snapshots::{Snapshot, SnapshotState};
 pub use sqlite::copy_sqlite;
 pub use standings::Series;
+pub use stock::Terms;
 pub use test_results::{PackedTest, StoredTest};
 pub use tokens::{Access, Holder, Priority, Quotas, Scope, Token, TokenKind};
 pub use usage::Counts;
@@ -99,8 +103,11 @@ pub struct Store {
     readers: AnyPool,
     /// One connection, so a transaction that reads before it writes needs no locks of its own.
     writer: AnyPool,
-    enqueued: std::sync::Arc<tokio::sync::Notify>,
-    tally: std::sync::Arc<usage::Tally>,
+    enqueued: Arc<tokio::sync::Notify>,
+    tally: Arc<usage::Tally>,
+    counter: Arc<opening::Counter>,
+    holdings: Arc<holdings::Holdings>,
+    seen_tokens: Arc<tokens::Seen>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -124,7 +131,16 @@ async fn migrate(migrations: &Migrator, connection: &mut AnyConnection) -> Resul
 
 impl Store {
     fn new(readers: AnyPool, writer: AnyPool, term: Term) -> Store {
-        Store { term, readers, writer, enqueued: Default::default(), tally: Default::default() }
+        Store {
+            term,
+            readers,
+            writer,
+            enqueued: Default::default(),
+            tally: Default::default(),
+            counter: Default::default(),
+            holdings: Default::default(),
+            seen_tokens: Default::default(),
+        }
     }
 
     pub async fn close(&self) {

@@ -44,7 +44,9 @@ async fn become_writer(connection: &mut AnyConnection, epoch: i64) -> sqlx::Resu
     ] {
         query(step).bind(epoch).fetch_one(&mut *connection).await?;
     }
-    connection.execute("RESET lock_timeout").await.map(drop)
+    // Every write goes by an index. A plan that was made while a table was small would otherwise scan it for long after.
+    let plans = "RESET lock_timeout; SET enable_seqscan = off; SET jit = off; SET plan_cache_mode = force_generic_plan";
+    connection.execute(plans).await.map(drop)
 }
 
 impl Postgres {

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::{AssertSqlSafe, query, query_as, query_scalar};
 
 use super::columns::Flag;
-use super::hand_over::TermsOf;
+use super::stock::TermsOf;
 use super::{NewLease, Store, StoredTest, Transaction, leases, test_results};
 use crate::ids::{BenchId, LeaseId, RunId, SnapshotId};
 use crate::moment::Moment;
@@ -112,7 +112,7 @@ impl Store {
     pub async fn open_run(&self, run: &Run, lease: Option<&NewLease>, terms: TermsOf<'_>) -> Result<()> {
         let mut tx = self.begin().await?;
         if let Some(lease) = lease {
-            leases::open(self, &mut tx, lease, terms).await?;
+            self.open_within(&mut tx, lease, terms).await?;
         }
         self.insert_run(&mut tx, run).await?;
         Ok(tx.commit().await?)

@@ -1,16 +1,17 @@
 //! Who may ask, with what priority, and for how much.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use anyhow::Result;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use sqlx::{Any, Executor, query, query_as};
 
-use super::Store;
-
+use super::{Store, Transaction};
 use crate::ids::serde_as_text;
 use crate::moment::Moment;
 
@@ -194,7 +195,24 @@ pub(super) fn hash(secret: &str) -> String {
     hex::encode(Sha256::digest(secret))
 }
 
+/// The tokens that requests have shown, by hash. A look-up that a removal overtakes fills a table that is
+/// no longer used.
+#[derive(Default)]
+pub(super) struct Seen(Mutex<Arc<Mutex<HashMap<String, Token>>>>);
+
 impl Store {
+    /// The only way to commit a transaction that removes tokens.
+    pub(super) async fn commit_removal(&self, tx: Transaction) -> Result<()> {
+        let seen = self.seen_tokens.clone();
+        // A task, so that a caller who gives up can't leave a removed token in use.
+        let commit = tokio::spawn(async move {
+            let committed = tx.commit().await;
+            *seen.0.lock() = Arc::default();
+            committed
+        });
+        Ok(commit.await??)
+    }
+
     /// Returns the secret, which is not kept; `None` if the name is taken.
     pub async fn add_token(&self, token: &Token) -> Result<Option<String>> {
         let secret = format!("by_{}", new_secret());
@@ -219,11 +237,20 @@ impl Store {
 
     /// False if there was none. Its quota stays, for a new token of the same name.
     pub async fn revoke_token(&self, name: &str) -> Result<bool> {
-        Ok(query("DELETE FROM tokens WHERE name = $1").bind(name).execute(&self.writer).await?.rows_affected() == 1)
+        let mut tx = self.begin().await?;
+        let removed = query("DELETE FROM tokens WHERE name = $1").bind(name).execute(&mut *tx).await?.rows_affected();
+        self.commit_removal(tx).await.map(|()| removed == 1)
     }
 
     pub async fn token(&self, secret: &str) -> Result<Option<Token>> {
-        Ok(query_as("SELECT * FROM tokens WHERE hash = $1").bind(hash(secret)).fetch_optional(&self.readers).await?)
+        let (hash, seen) = (hash(secret), self.seen_tokens.0.lock().clone());
+        if let Some(token) = seen.lock().get(&hash) {
+            return Ok(Some(token.clone()));
+        }
+        let select = query_as::<_, Token>("SELECT * FROM tokens WHERE hash = $1").bind(&hash);
+        let token = select.fetch_optional(&self.readers).await?;
+        seen.lock().extend(token.clone().map(|token| (hash, token)));
+        Ok(token)
     }
 
     pub async fn tokens(&self) -> Result<Vec<Token>> {
@@ -241,7 +268,9 @@ impl Store {
             Some(benches) => query(set).bind(holder).bind(i64::from(benches)),
             None => query("DELETE FROM quotas WHERE holder = $1").bind(holder),
         };
-        write.execute(&self.writer).await?;
-        Ok(())
+        let mut tx = self.begin().await?;
+        self.holdings.forget(&tx);
+        write.execute(&mut *tx).await?;
+        Ok(tx.commit().await?)
     }
 }

@@ -66,6 +66,11 @@ impl Turnstile {
 impl Store {
     /// The same database, on connections of its own.
     pub fn behind(&self, reads: &Turnstile, writes: &Turnstile) -> Store {
-        Store { readers: reads.before(&self.readers), writer: writes.before(&self.writer), ..self.clone() }
+        Store {
+            readers: reads.before(&self.readers),
+            writer: writes.before(&self.writer),
+            counter: Arc::default(),
+            ..self.clone()
+        }
     }
 }
