@@ -185,10 +185,7 @@ impl Client {
         loop {
             match self.insist(|| Ok(self.request(method.clone(), path).query(query))).await?.bytes().await {
                 Err(_) if attempts.next().is_some() => {}
-                body => {
-                    return serde_json::from_slice(&body?)
-                        .context("cannot read the server's answer; do the versions match?");
-                }
+                body => return serde_json::from_slice(&body?).context(UNREADABLE),
             }
         }
     }
@@ -247,8 +244,10 @@ fn broke_off(error: &reqwest::Error) -> bool {
     })
 }
 
+const UNREADABLE: &str = "cannot read the server's answer; do the versions match?";
+
 async fn read<T: DeserializeOwned>(response: Response) -> Result<T> {
-    response.json().await.context("cannot read the server's answer; do the versions match?")
+    response.json().await.context(UNREADABLE)
 }
 
 pub fn body_reader(response: Response) -> impl tokio::io::AsyncBufRead + Unpin + Send {

@@ -152,7 +152,7 @@ impl Pool {
         providers: Vec<(String, Arc<dyn Provider>)>,
     ) -> Result<Arc<Pool>> {
         let storage = Storage::start(settings.storage.as_ref(), &store).await?;
-        let owner = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let owner = settings.host();
         let mut sites = BTreeMap::new();
         for (name, provider) in providers {
             let epoch = store.claim_provider(&name, &owner).await?;

@@ -105,7 +105,7 @@ impl Pool {
         // Nothing announces that a starting bench has found no room.
         let longest = if busy.is_empty() { SAFETY_NET } else { Duration::from_secs(1) };
         let next = due.filter(|&at| at > now).min().map_or(longest, |at| at.since(now).min(longest));
-        let awaited = !plan.reasons.leases.is_empty();
+        let awaited = !plan.reasons.leases.is_empty() || leases.iter().any(|lease| lease.open_slots().next().is_some());
         let rest = if awaited { Duration::ZERO } else { (began.elapsed() * REST_FACTOR).min(LONGEST_REST) };
         *self.reasons.lock() = plan.reasons;
         *self.fronts.lock() = plan.fronts;

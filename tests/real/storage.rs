@@ -39,13 +39,6 @@ fn keys(s3: &S3, part: &str) -> Vec<String> {
     s3.keys().into_iter().filter(|key| key.contains(part)).collect()
 }
 
-fn change_settings(yard: &Yard, key: &str, value: serde_json::Value) {
-    let mut settings: serde_json::Value =
-        serde_json::from_slice(&fs::read(yard.path("benchyard.yaml")).unwrap()).unwrap();
-    settings[key] = value;
-    fs::write(yard.path("benchyard.yaml"), settings.to_string()).unwrap();
-}
-
 const BUILD: &str = "role: r\nartifacts: ['odd*']
 steps: [run: echo one, run: \"echo two; GATE; echo made > 'odd %?#1'\"]";
 
@@ -62,7 +55,7 @@ fn a_server_with_an_empty_data_folder_loses_nothing() {
     let former = yard.by("--json run r --artifacts f -- sh -c 'echo former | tee f'").exits(0).json();
     let former = former["id"].as_str().unwrap();
     yard.stop();
-    change_settings(&yard, "storage", s3.settings());
+    yard.configure("benchyard.yaml", json!({ "storage": s3.settings() }));
     yard.serve();
     assert_eq!(yard.by(&format!("logs {former}")).text(), "former");
     until("the former run move", || yard.path("data/runs").join(former).exists(), |exists| !exists);
@@ -112,7 +105,10 @@ fn a_server_with_an_empty_data_folder_loses_nothing() {
     let copies = || fs::read_dir(yard.path("data/copies")).unwrap().collect::<Vec<_>>();
     until("the copies go", copies, Vec::is_empty);
     yard.stop();
-    change_settings(&yard, "retention", json!({ "logs": { "size": "1B" }, "artifacts": { "size": "1B" } }));
+    yard.configure(
+        "benchyard.yaml",
+        json!({ "retention": { "logs": { "size": "1B" }, "artifacts": { "size": "1B" } } }),
+    );
     yard.serve();
     let own = format!("yard/{}", yard.prefix.strip_prefix("benchyard-").unwrap());
     for leftover in ["pending/r-000000000000.json", "builds/s-000000000000.log"] {
@@ -133,7 +129,7 @@ fn an_outage_only_delays_a_run_and_wrong_keys_are_told() {
     let mut yard = Yard::stopped(Flavour::Podman, json!({ "storage": wrong }), &[("roles/r.yaml", &tiny(""))]);
     run(yard.local().arg("serve")).exits(1).says("check `storage.access_key`");
     assert!(run(yard.local().arg("doctor")).exits(1).out.contains("check `storage.access_key`"));
-    change_settings(&yard, "storage", s3.settings());
+    yard.configure("benchyard.yaml", json!({ "storage": s3.settings() }));
     yard.serve();
 
     let ((print, printed), gate) = (much(24), yard.gate.command());
