@@ -5,7 +5,7 @@ use sqlx::{query, query_as, query_scalar};
 
 use super::columns::text;
 use super::stock::TermsOf;
-use super::{NewLease, Run, Store, Transaction};
+use super::{NewLease, Run, Store, Transaction, leases};
 use crate::ids::RunId;
 
 impl Store {
