@@ -10,7 +10,8 @@ use crate::{BENCHYARD, Row, Server, commit, output, sh};
 
 pub const ROLE: &str = "image: tiny\nsize: { memory: 128MiB }";
 
-pub fn measure() -> Result<Vec<Row>> {
+/// With the tiny image, and no role.
+pub fn serve() -> Result<Server> {
     output(Command::new(&*BENCHYARD).args(["init", "."]))?;
     sh("rm lab/roles/* lab/jobs/*")?;
     fs::write("lab/images/tiny.yaml", "container: { rootfs: /run/fixtures/tiny/rootfs.tar }")?;
@@ -18,5 +19,10 @@ pub fn measure() -> Result<Vec<Row>> {
     commit()?;
     let server = Server::start()?;
     server.at_rest(0)?;
+    Ok(server)
+}
+
+pub fn measure() -> Result<Vec<Row>> {
+    let server = serve()?;
     Ok(vec![cost_of_a_bench("container", |warm| server.set_warm(ROLE, warm))?])
 }

@@ -42,6 +42,12 @@ pub struct Run {
     /// Other files to keep
     #[arg(long, value_name = "GLOB")]
     artifacts: Vec<String>,
+    /// Split the test files over this many benches; each one's files follow the command, or replace its argument {files}
+    #[arg(long, value_name = "COUNT", conflicts_with = "lease")]
+    shards: Option<u32>,
+    /// The files to split, where a leading ! excludes; by default those named like test_*.py or *.test.js
+    #[arg(long, value_name = "GLOB", requires = "shards")]
+    test_files: Vec<String>,
     /// Fetch result files and artifacts into this folder afterwards
     #[arg(long, value_name = "DIR")]
     download: Option<PathBuf>,
@@ -94,6 +100,8 @@ impl Run {
             upload: upload.is_some(),
             results: self.results,
             artifacts: self.artifacts,
+            shards: self.shards,
+            test_files: self.test_files,
             keep_on_failure: self.keep_on_failure,
             timeout: self.timeout,
             wait: self.wait,
@@ -199,11 +207,11 @@ pub async fn conclude(client: &Client, run: &RunView, json: bool) -> Result<()> 
             .filter_map(|test| failure_line(test.outcome, &test.suite, &test.name, &test.more.message))
             .for_each(say);
     }
-    if let (Some(until), Some(bench)) = (run.kept_until, &run.bench) {
-        say(format_args!(
-            "the bench is kept until {until}: `benchyard shell {0}`, then `benchyard release {0}`",
-            bench.id
-        ));
+    let own = ("the bench".to_owned(), run.kept_until.zip(run.bench.as_ref().map(|bench| bench.id)));
+    let shards = (1..).zip(&run.shards);
+    let shards = shards.map(|(number, shard)| (format!("shard {number}'s bench"), shard.kept_until.zip(shard.bench)));
+    for (which, (until, id)) in shards.chain([own]).filter_map(|(which, kept)| Some((which, kept?))) {
+        say(format_args!("{which} is kept until {until}: `benchyard shell {id}`, then `benchyard release {id}`"));
     }
     let tests = if run.tests.total > 0 { format!(" ({})", run.tests) } else { String::new() };
     let reason = run.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();

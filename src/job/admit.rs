@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::attempt::Secrets;
 use super::drive::Driver;
-use super::{Cause, JOBS_USER, OVERHEAD, Order, Runs, for_good};
+use super::{Cause, JOBS_USER, OVERHEAD, Order, Runs, for_good, shards};
 use crate::lab::{Job, Variant};
 use crate::pool::{LeaseRequest, Refusal, Waiting};
 use crate::store::{Lease, NewLease, Run, Snapshot, Token};
@@ -73,8 +73,16 @@ impl Driver<'_> {
             if pinned != cause {
                 pool.store.pin_cause(&run, &serde_json::to_string(&pinned)?).await?;
             }
-            let lease = self.draft(job).await?;
-            pool.store.admit(&run, runs.concurrency(job), &lease, &pool.terms()).await?;
+            let (mut lease, limit) = (self.draft(job).await?, runs.concurrency(job));
+            if self.order.is_sharded() {
+                let run = Run { cause: Some(serde_json::to_string(&pinned)?), ..run };
+                pool.store.admit_shards(&run, limit, &shards::draft(&run, &lease)?, &pool.terms()).await?;
+                continue;
+            }
+            // A shard that starts over queues behind all the others.
+            let before = self.order.sharding.as_ref().map_or(0, |sharding| sharding.count - 1);
+            lease.wait = shards::wait_behind(before, lease.wait, &self.order);
+            pool.store.admit(&run, limit, &lease, &pool.terms()).await?;
         }
     }
 

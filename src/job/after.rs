@@ -61,7 +61,9 @@ impl Runs {
         for &id in &upstream.runs {
             let cell = self.get(id).await?.cell.replace(", ", ",").replace('/', "_");
             self.still_has(id, crate::store::Blob::Files).await.map_err(for_good)?;
-            folders.push((format!("{FOLDER}/{cell}"), self.folders.readable_files(id).await?));
+            for part in self.parts(id).await? {
+                folders.push((format!("{FOLDER}/{cell}"), self.folders.readable_files(part).await?));
+            }
         }
         let data = self.pool.settings.data.clone();
         let pack = move || {

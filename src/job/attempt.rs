@@ -10,6 +10,7 @@ use tokio::time::timeout;
 use super::collect::{Collector, Stamps};
 use super::drive::{Driver, Outcome, without_results};
 use super::progress::PASS;
+use super::shards;
 use super::verdict::Ending;
 use super::{Cause, WORK};
 use crate::guest::{self, Guest};
@@ -43,7 +44,7 @@ pub(super) fn process_id(run: RunId, step: usize) -> String {
 impl Attempt<'_> {
     pub async fn make(driver: &Driver<'_>, run: &Run, secrets: Secrets) -> Result<Outcome> {
         let (pool, id) = (&driver.runs.pool, run.lease.context("it has no lease")?);
-        driver.runs.folders.take_up(run.id).await?;
+        driver.runs.folders.take_up(driver.whole_id()).await?;
         let mut changes = pool.lease_changes.subscribe(id);
         let lease = loop {
             let lease = pool.lease_by_id(id).await?;
@@ -86,17 +87,23 @@ impl Attempt<'_> {
     }
 
     async fn work(&self, lease: &Lease) -> Result<Outcome> {
-        let Driver { runs, order, live, progress, .. } = self.driver;
+        let Driver { runs, order, progress, .. } = self.driver;
         if progress.lock().prepared.is_empty() {
-            while order.upload && !runs.folders.upload(self.run.id).exists() {
-                live.uploaded.notified().await;
+            let mut changes = runs.changes.subscribe(self.driver.whole_id());
+            while order.upload && !runs.folders.upload(self.driver.whole_id()).exists() {
+                changes.fired().await;
             }
             let notes = self.driver.examine(lease, self.cause.as_ref()).await?;
             let all = futures_util::future::try_join_all(self.benches.keys().map(|&slot| self.prepare(slot)));
             let prepared = timeout(TRANSFER, self.before_refill(all))
                 .await
                 .context("the bench did not take its files within half an hour")??;
+            let share = self.share().await?;
+            if share.as_ref().is_some_and(|share| share.files.is_empty()) {
+                return Ok(without_results(Ending::Cancelled(shards::SPARE.into())));
+            }
             let mut progress = progress.lock();
+            progress.share = share;
             (progress.prepared, progress.notes) = (self.benches.keys().copied().zip(prepared).collect(), notes);
         }
         self.take_steps().await?;
@@ -153,7 +160,7 @@ impl Attempt<'_> {
     }
 
     /// Whether a command runs there, and so needs the run's files and may leave some.
-    fn runs_on(&self, slot: usize) -> bool {
+    pub fn runs_on(&self, slot: usize) -> bool {
         self.steps.iter().any(|step| step.bench == slot && matches!(step.action, JobAction::Run(_)))
     }
 
@@ -162,7 +169,7 @@ impl Attempt<'_> {
         let prepare = |guest: Guest| async move {
             runs.pool.await_running(bench).await?;
             if order.upload {
-                let archive = tokio::fs::File::open(runs.folders.upload(self.run.id)).await?;
+                let archive = tokio::fs::File::open(runs.folders.upload(self.driver.whole_id())).await?;
                 guest.unpack(WORK, None, tokio::io::BufReader::with_capacity(1 << 20, archive)).await?;
             } else {
                 guest.put_directory(WORK, Access::default()).await?;
@@ -183,15 +190,17 @@ impl Attempt<'_> {
 
     async fn collect(&self) -> Result<Collector> {
         let Driver { runs, order, progress, .. } = self.driver;
-        let mask = runs.folders.mask(self.run.id)?.into_iter().chain(self.secrets.values().cloned()).collect();
+        let mask =
+            runs.folders.mask(self.driver.whole_id())?.into_iter().chain(self.secrets.values().cloned()).collect();
         let mut collector =
             Collector::new(runs.folders.begin_files(self.run.id)?, runs.pool.settings.runs.max_artifacts, mask);
         let slots: Vec<_> = self.benches.keys().copied().filter(|&slot| self.runs_on(slot)).collect();
         for slot in &slots {
             let (guest, stale) = (runs.pool.reach(self.benches[slot]).await?, progress.lock().prepared[slot].1.clone());
-            collector.collect(&guest, order.bench_name(*slot).filter(|_| slots.len() > 1), order, &stale).await?;
+            let bench = order.bench_name(*slot).filter(|_| slots.len() > 1).map(str::to_owned);
+            let folder = order.shard.map(shards::folder).into_iter().chain(bench).reduce(|all, last| all + "/" + &last);
+            collector.collect(&guest, folder.as_deref(), order, &stale).await?;
         }
-
         Ok(collector)
     }
 }

@@ -158,7 +158,10 @@ impl Collector {
         problems.append(&mut self.problems);
         let problem = problems.first().map(|problem| self.shown(problem));
         problems.into_iter().skip(1).for_each(|problem| self.note(problem));
-        (Results { declared: !order.results.is_empty(), report: self.report, problem }, self.notes)
+        (
+            Results { declared: !order.results.is_empty(), report: self.report, problem, ..Results::default() },
+            self.notes,
+        )
     }
 
     /// Replaces each test's attachments, as written, by the paths under which they are stored.
@@ -282,7 +285,9 @@ async fn list(guest: &Guest, globs: &[String]) -> Result<Result<Vec<Entry>, Stri
 }
 
 fn text_bytes(test: &Test) -> usize {
-    [&test.suite, &test.name, &test.message, &test.details].into_iter().chain(&test.attachments).map(String::len).sum()
+    let own = [&test.suite, &test.name, &test.message, &test.details].into_iter().chain(&test.attachments);
+    let shared = test.source.iter().map(|source| source.len() / std::sync::Arc::strong_count(source));
+    own.map(String::len).chain(shared).sum()
 }
 
 /// Reads a result file, then hides the secrets in it and in what was read.

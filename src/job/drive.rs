@@ -9,9 +9,10 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 use tracing::{error, info, warn};
 
-use super::attempt::{Attempt, process_id};
-use super::progress::Progress;
+use super::attempt::{Attempt, Secrets, process_id};
+use super::progress::{PASS, Progress};
 use super::queue::Effects;
+use super::shards::ShardEnd;
 use super::verdict::{Ending, Results, Summary, verdict};
 use super::{Live, Order, Runs, outcomes};
 use crate::ids::RunId;
@@ -84,6 +85,11 @@ impl Runs {
 }
 
 impl Driver<'_> {
+    /// The run that its user knows, which has the upload and the command of all its shards.
+    pub fn whole_id(&self) -> RunId {
+        self.run.parent.unwrap_or(self.run.id)
+    }
+
     /// Fails only for an outage, which is no reason to end a run.
     async fn drive(&self) -> Result<()> {
         let outcome = tokio::select! {
@@ -99,7 +105,8 @@ impl Driver<'_> {
             // The bench lives on, so the command must not. If it can't be reached, its time-out ends it.
             _ = timeout(Duration::from_secs(10), self.stop_command()).await;
         }
-        self.finish(outcome).await;
+        let (outcome, blame) = if self.order.is_sharded() { self.gather(outcome.0).await? } else { (outcome, None) };
+        self.finish(outcome, blame).await;
         Ok(())
     }
 
@@ -116,11 +123,11 @@ impl Driver<'_> {
     }
 
     async fn perform(&self) -> Result<Outcome> {
-        let Some(job) = &self.order.job else { return Attempt::make(self, self.run, Default::default()).await };
+        let Some(job) = &self.order.job else { return self.attempt(self.run, Secrets::new()).await };
         loop {
             let attempt = async {
                 let (run, secrets) = self.admit(job).await?;
-                Attempt::make(self, &run, secrets).await
+                self.attempt(&run, secrets).await
             };
             match attempt.await {
                 Err(fault) if !is_outage(&fault) && self.start_over(&fault, job.retries).await? => {}
@@ -129,12 +136,21 @@ impl Driver<'_> {
         }
     }
 
+    async fn attempt(&self, run: &Run, secrets: Secrets) -> Result<Outcome> {
+        match self.order.is_sharded() {
+            true => self.oversee().await.map(|()| without_results(Ending::Exited(PASS))),
+            false => Attempt::make(self, run, secrets).await,
+        }
+    }
+
     /// Gives up the benches and all that was done on them, if another try could end otherwise.
     async fn start_over(&self, fault: &anyhow::Error, retries: u32) -> Result<bool> {
         let (pool, run, former) = (&self.runs.pool, self.runs.get(self.run.id).await?, self.progress.lock().clone());
         let lease = self.runs.lease_of(&run).await?;
-        let given_up =
-            lease.as_ref().is_some_and(|lease| !matches!(lease.state, LeaseState::Active | LeaseState::Lost));
+        // Once there are shards, each starts over by itself.
+        let given_up = lease.as_ref().is_some_and(|lease| {
+            self.order.is_sharded() || !matches!(lease.state, LeaseState::Active | LeaseState::Lost)
+        });
         // A second try could hide a failed test.
         if is_for_good(fault) || given_up || former.failure().is_some() || former.faults.len() >= retries as usize {
             return Ok(false);
@@ -151,13 +167,17 @@ impl Driver<'_> {
         Ok(true)
     }
 
-    async fn finish(&self, (ending, results, collected): Outcome) {
+    /// `blame` words the reason, if a shard has decided it.
+    async fn finish(&self, (ending, mut results, collected): Outcome, blame: Option<String>) {
         let (pool, run, job) = (&self.runs.pool, self.run, self.order.job.as_ref());
         if let Err(error) = self.runs.folders.ship_log(run.id).await {
             error!(run = %run.id, "cannot store the end of a log: {error:#}");
         }
         let progress = self.progress.lock().clone();
-        let (state, status, mut reason) = verdict(&ending, &results);
+        // Only all shards together must hold a test.
+        results.declared &= run.parent.is_none();
+        let (state, status, reason) = verdict(&ending, &results);
+        let mut reason = blame.or(reason);
         let mut notes = progress.all_notes();
         notes.extend(collected);
         notes.extend(results.problem.clone().filter(|problem| Some(problem) != reason.as_ref()));
@@ -167,29 +187,45 @@ impl Driver<'_> {
         let (cap, longest) = (pool.settings.leases.max_kept, pool.settings.leases.max_ttl);
         // Also when results are missing: that is just when somebody wants to look.
         let wanted = state != RunState::Passed || job.and_then(|job| job.keep).is_some_and(|keep| keep.always);
-        let keep = self.order.keep_on_failure.filter(|_| wanted && matches!(ending, Ending::Exited(_)));
+        let owns_lease = self.order.owns_lease && !self.order.is_sharded();
+        let mut keep =
+            self.order.keep_on_failure.filter(|_| owns_lease && wanted && matches!(ending, Ending::Exited(_)));
+        // A kept bench counts towards `max` and quotas, so the other shards might never get one.
+        if let Some(whole) = run.parent.filter(|_| keep.is_some())
+            && pool.store.has_waiting_shard(whole).await.unwrap_or(true)
+        {
+            keep = None;
+            notes.push("the bench was not kept: other shards were waiting for one".into());
+        }
         let fate = match keep {
-            _ if !self.order.owns_lease => LeaseFate::Stays,
+            _ if !owns_lease => LeaseFate::Stays,
             Some(span) => LeaseFate::Kept { until: Moment::now() + span.min(longest).0, cap },
             None => LeaseFate::Released,
         };
-        let tests = results.report.counts();
+        let (tests, shard) = (results.counts(), run.parent.map(|_| ShardEnd::of(&ending, &results, &progress)));
+        let durations = self.durations(&ending, &results.report.tests, &progress);
         let summary = |kept: bool| {
             let refused = keep
                 .filter(|_| !kept)
                 .map(|_| format!("the bench was not kept: {cap} are kept already (`leases.max_kept`); release one"));
             let (notes, steps) = (notes.iter().cloned().chain(refused).collect(), progress.steps.clone());
-            let summary = Summary { exit_code: Some(status), reason: reason.clone(), notes, tests, kept, steps };
+            let (reason, shard) = (reason.clone(), shard.clone());
+            let summary = Summary { exit_code: Some(status), reason, notes, tests, kept, steps, shard };
             Ok(serde_json::to_string(&summary)?)
         };
-        let stored: Vec<_> = results.report.tests.into_iter().map(outcomes::to_stored).collect();
+        let stored = outcomes::pack_tests(&pool.store, results.report.tests).await;
         let store = || async {
             let mut tx = pool.store.begin().await?;
             let Some(run) = pool.store.finish_run(&mut tx, run.id, state, fate, &stored, summary).await? else {
                 return Ok(None);
             };
+            match &self.order.sharding {
+                Some(_) if self.order.is_sharded() => pool.store.forget_split(&mut tx, run.id).await?,
+                Some(sharding) => pool.store.put_file_durations(&mut tx, &sharding.scope, &durations).await?,
+                None => {}
+            }
             let mut followers = Effects::default();
-            if job.is_some() {
+            if run.job.is_some() {
                 self.runs.announce(&mut tx, &run).await?;
                 self.runs.queue_followers(&mut tx, &run, &mut followers).await?;
             }
@@ -203,7 +239,10 @@ impl Driver<'_> {
             }
             tokio::time::sleep(Duration::from_secs(2)).await;
         };
-        finished.as_ref().inspect(|run| pool.store.events().finished(run.state));
+        match run.parent {
+            Some(whole) => self.runs.changes.fire(&whole),
+            None => finished.iter().for_each(|run| pool.store.events().finished(run.state)),
+        }
         info!(run = %run.id, ?state, status, reason, "finished");
         run.job.as_ref().inspect(|job| self.runs.turns.fire(job));
         match self.runs.lease_of(finished.as_ref().unwrap_or(run)).await {

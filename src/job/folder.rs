@@ -32,6 +32,8 @@ pub struct RunFolders {
     pub(super) stored: Option<StoredRuns>,
     /// The runs of an earlier server whose pending files have not been fetched.
     inherited: Mutex<HashSet<RunId>>,
+    /// So that a run's shards fetch them once.
+    fetching: tokio::sync::Mutex<()>,
 }
 
 /// A path that can be read for as long as this is held.
@@ -107,13 +109,21 @@ impl RunFolders {
                 fs::remove_file(path)?;
             }
         }
-        Ok(RunFolders { runs, working, pending, former_pending, stored, inherited: inherited.into() })
+        Ok(RunFolders {
+            runs,
+            working,
+            pending,
+            former_pending,
+            stored,
+            inherited: inherited.into(),
+            fetching: Default::default(),
+        })
     }
 
     /// Fetches what an earlier server has accepted for a run.
     pub(super) async fn take_up(&self, id: RunId) -> Result<()> {
         if let Some(stored) = self.stored.as_ref().filter(|_| self.inherited.lock().contains(&id)) {
-            let files = self.pending_files(id);
+            let (_turn, files) = (self.fetching.lock().await, self.pending_files(id));
             patiently(|| stored.fetch_pending(&files, &self.former_pending)).await?;
             self.inherited.lock().remove(&id);
         }

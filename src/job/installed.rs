@@ -21,7 +21,9 @@ impl Attempt<'_> {
             let compared = self.compare(lease, slot).await;
             compared.inspect_err(|error| warn!(run = %self.run.id, "cannot list a bench's packages: {error:#}"))
         };
-        let slots = (0..lease.slots.len()).filter(|_| self.cause.is_some());
+        // The first shard stands for all.
+        let is_first = self.driver.order.shard.is_none_or(|index| index == 0);
+        let slots = (0..lease.slots.len()).filter(|_| self.cause.is_some() && is_first);
         futures_util::future::join_all(slots.map(compare)).await.into_iter().flatten().flatten().collect()
     }
 
@@ -29,7 +31,7 @@ impl Attempt<'_> {
         let (runs, order) = (self.driver.runs, &self.driver.order);
         let list = async { recipe::installed(&runs.pool.reach(lease.leased(slot)?).await?).await };
         let now = tokio::time::timeout(PATIENCE, list).await.context("no answer")??;
-        runs.folders.put_packages(self.run.id, slot, &now).await?;
+        runs.folders.put_packages(self.driver.whole_id(), slot, &now).await?;
         let Some(former) = self.cause.as_ref().and_then(|cause| cause.rerun_of) else { return Ok(None) };
         let bench = order.bench_name(slot).map(|name| format!(" on {name}")).unwrap_or_default();
         Ok(match patiently(|| runs.folders.packages(former, slot)).await? {

@@ -27,6 +27,7 @@ mod queue;
 mod request;
 mod retention;
 mod schedule;
+mod shards;
 mod start;
 mod status;
 mod steps;
@@ -53,10 +54,11 @@ pub use cause::{Cause, Commit, Event, Package, Upstream};
 use drive::{for_good, is_for_good};
 pub use excerpt::{Excerpt, Stretch};
 pub use folder::{RunFile, RunFolders, inside};
-pub use outcomes::{RankedTests, TestOutcome};
+pub use outcomes::{RankedTests, TestOutcome, pack_tests};
 pub use progress::{StepState, StepView};
 pub use queue::Observation;
 pub use request::{Order, RunRequest, check_command};
+pub use shards::ShardView;
 pub use start::StartWish;
 pub use status::JobStatus;
 pub use verdict::{ERRORED, Summary};
@@ -78,6 +80,8 @@ pub struct Runs {
     live: Mutex<HashMap<RunId, Arc<Live>>>,
     /// Fires when a job's waiting runs may have their turn.
     turns: Signals<String>,
+    /// Fires when a run has its upload or its split, and when a shard of it has ended.
+    changes: Signals<RunId>,
     watch_errors: Mutex<watch::WatchErrors>,
 }
 
@@ -87,7 +91,6 @@ struct Live {
     /// Why it is to be cancelled.
     cancelled: Sender<Option<String>>,
     heartbeat: Notify,
-    uploaded: Notify,
     /// Fires when the log grows, and turns true once the verdict is stored.
     over: Sender<bool>,
 }
@@ -116,11 +119,13 @@ impl Runs {
             packages,
             live: Mutex::default(),
             turns: Signals::default(),
+            changes: Signals::default(),
             watch_errors: Mutex::default(),
         });
         unfinished.into_iter().for_each(|run| runs.launch(run));
         runs.pool.spawn(runs.clone().retain());
         runs.pool.spawn(runs.clone().adopt_for_ever());
+        runs.pool.spawn(runs.clone().intern_for_ever());
         runs.watch();
         runs.pool.spawn(runs.clone().deliver_for_ever());
         runs.pool.spawn(notify::watch_roles(runs.pool.clone()));
@@ -163,11 +168,13 @@ impl Runs {
     /// Returns the same run whenever the caller gives the same key.
     pub async fn submit(self: &Arc<Self>, caller: &Token, key: Option<&str>, request: RunRequest) -> Result<Run> {
         let id = key.map_or_else(RunId::random, |key| RunId::derived(&[&caller.user, &caller.name, key]));
-        if let Some(run) = self.pool.store.run(id).await? {
+        if key.is_some()
+            && let Some(run) = self.pool.store.run(id).await?
+        {
             self.adopt(id);
             return Ok(run);
         }
-        let (order, spec) = request.check(&self.pool)?;
+        let (order, spec) = request.check(&self.pool, caller)?;
         let (new_lease, lease, slot) = match &request.lease {
             Some(reference) => {
                 let lease = self.pool.own_lease(caller, reference).await?;
@@ -196,7 +203,11 @@ impl Runs {
         };
         let run = Run { id, batch: id, lease: Some(lease), ..Run::new(slot, serde_json::to_string(&order)?) };
         self.folders.put_spec(run.id, &spec).await?;
-        let opened = self.pool.store.open_run(&run, new_lease.as_ref(), &self.pool.terms()).await;
+        let (store, terms) = (&self.pool.store, self.pool.terms());
+        let opened = match new_lease.as_ref().filter(|_| order.is_sharded()) {
+            Some(lease) => async { store.open_sharded_run(&run, &shards::draft(&run, lease)?, &terms).await }.await,
+            None => store.open_run(&run, new_lease.as_ref(), &terms).await,
+        };
         if let Err(error) = opened {
             // The commit may have got through, or a repeat of the request may have come first.
             let stored = self.pool.store.run(id).await?;
@@ -221,9 +232,10 @@ impl Runs {
     /// For a caller who means to steer it.
     pub async fn own(&self, caller: &Token, id: RunId) -> Result<Run> {
         let run = self.get(id).await?;
-        run.job.iter().try_for_each(|job| caller.may_steer(job))?;
+        let whole = self.whole(&run).await?;
+        whole.job.iter().try_for_each(|job| caller.may_steer(job))?;
         // A job's runs are everybody's.
-        if let Some(lease) = run.lease.filter(|_| run.job.is_none()) {
+        if let Some(lease) = run.lease.filter(|_| whole.job.is_none()) {
             caller.may_use(&self.pool.lease_by_id(lease).await?)?;
         }
         Ok(run)
@@ -239,7 +251,7 @@ impl Runs {
             tokio::io::copy(&mut { archive }, &mut tokio::io::sink()).await?;
         }
         match self.live(id) {
-            Some(live) => live.uploaded.notify_one(),
+            Some(_) => self.changes.fire(&id),
             None => self.folders.clear_pending(id),
         }
         Ok(())

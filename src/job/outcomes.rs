@@ -1,14 +1,17 @@
 //! A run's tests, between the results' model and the store's.
 
 use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
+use tracing::warn;
 
 use super::{Cause, Event, Order, Runs, Summary};
 use crate::ids::RunId;
 use crate::results::{Outcome, Test};
-use crate::store::{PackedTest, Run, StoredTest};
+use crate::store::{PackedTest, Run, Store, StoredTest, TestPack};
 
 /// The stored number of an outcome is its place here.
 const OUTCOMES: [Outcome; 4] = [Outcome::Passed, Outcome::Failed, Outcome::Errored, Outcome::Skipped];
@@ -32,8 +35,21 @@ pub struct More {
     pub attachments: Vec<String>,
 }
 
-pub fn to_stored(test: Test) -> StoredTest {
-    let Test { suite, name, outcome, duration, retries, message, details, attachments } = test;
+pub async fn pack_tests(store: &Store, tests: Vec<Test>) -> TestPack {
+    if tests.is_empty() {
+        return TestPack::default();
+    }
+    let store = store.clone();
+    match tokio::task::spawn_blocking(move || store.pack_tests(tests.into_iter().map(to_stored).collect())).await {
+        Ok(pack) => pack,
+        Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+        // The server is stopping.
+        Err(_) => std::future::pending().await,
+    }
+}
+
+fn to_stored(test: Test) -> StoredTest {
+    let Test { suite, name, outcome, duration, retries, message, details, attachments, .. } = test;
     // Reasons for skipping are the same in every run, and stay in the result file.
     let message = if outcome == Outcome::Skipped { String::new() } else { message };
     let more = Some(More { retries, message, details, attachments }).filter(|more| *more != More::default());
@@ -68,15 +84,28 @@ pub struct RankedTests {
 }
 
 impl Runs {
+    pub(super) async fn intern_for_ever(self: Arc<Self>) {
+        loop {
+            match self.pool.store.intern_test_names().await {
+                Ok(()) => self.pool.store.test_names_arrived().await,
+                Err(error) => {
+                    warn!("cannot index the names of tests: {error:#}");
+                    tokio::time::sleep(Duration::from_secs(10)).await;
+                }
+            }
+        }
+    }
+
     pub async fn tests(&self, id: RunId) -> Result<Vec<TestOutcome>> {
         let packed = self.pool.store.packed_tests(self.get(id).await?.id).await?;
-        self.pool.store.unpack_tests(id, &packed).await?.into_iter().map(from_stored).collect()
+        self.pool.store.unpack_tests(&packed).await?.into_iter().map(from_stored).collect()
     }
 
     pub async fn ranked_tests(&self, run: &Run, skip: usize, take: usize) -> Result<RankedTests> {
         let store = &self.pool.store;
         let mut packed = store.packed_tests(run.id).await?;
-        let compared_with = if packed.iter().any(has_failed) { self.predecessor(run).await? } else { None };
+        let compared_with =
+            if packed.iter().any(has_failed) { self.predecessor(&self.whole(run).await?).await? } else { None };
         let mut known = HashSet::new();
         if let Some(earlier) = compared_with {
             known.extend(store.packed_tests(earlier).await?.into_iter().filter(has_failed).map(|test| test.name_id));
@@ -84,7 +113,7 @@ impl Runs {
         let is_new = |test: &PackedTest| has_failed(test).then(|| !known.contains(&test.name_id));
         packed.sort_by_cached_key(|test| std::cmp::Reverse(is_new(test)));
         let packed: Vec<_> = packed.into_iter().skip(skip).take(take).collect();
-        let tests = store.unpack_tests(run.id, &packed).await?.into_iter().zip(&packed);
+        let tests = store.unpack_tests(&packed).await?.into_iter().zip(&packed);
         let tests = tests.map(|(stored, packed)| Ok((from_stored(stored)?, is_new(packed)))).collect::<Result<_>>()?;
         Ok(RankedTests { tests, compared_with })
     }

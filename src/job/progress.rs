@@ -8,6 +8,7 @@ use benchyard_agent::protocol::Exit;
 use serde::{Deserialize, Serialize};
 
 use super::collect::Stamps;
+use super::shards::Share;
 use super::{Order, Summary};
 use crate::ids::BenchId;
 use crate::moment::Moment;
@@ -26,6 +27,8 @@ pub struct Progress {
     pub spent: Duration,
     /// Where the latest step's heading starts in the log.
     pub logged: u64,
+    /// A shard's test files.
+    pub share: Option<Share>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -89,8 +92,11 @@ pub struct StepView {
 }
 
 impl StepView {
-    /// Those of the latest attempt.
+    /// Those of the latest attempt. A sharded run takes none itself.
     pub fn all(run: &Run, order: &Order, summary: &Summary) -> Result<Vec<StepView>> {
+        if order.is_sharded() {
+            return Ok(Vec::new());
+        }
         let (over, progress) = (run.state.is_final(), Progress::of(run)?);
         let records = if over { &summary.steps } else { &progress.steps };
         let views = order.steps(run.slot).into_iter().enumerate().map(|(index, step)| {

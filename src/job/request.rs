@@ -8,10 +8,11 @@ use benchyard_agent::protocol::Spec;
 use serde::{Deserialize, Serialize};
 
 use super::WORK;
+use super::shards::{self, Sharding};
 use crate::ids::SnapshotId;
-use crate::lab::{Cell, Job, JobAction, JobStep, Variant, tidy_glob};
+use crate::lab::{Cell, Job, JobAction, JobStep, MAX_SHARDS, Variant, cell_label, tidy_glob, tidy_test_glob};
 use crate::pool::{Pool, Refusal};
-use crate::store::{Lease, Priority, Run};
+use crate::store::{Lease, Priority, Run, Token};
 use crate::units::Span;
 
 const MAX_GLOBS: usize = 100;
@@ -50,6 +51,13 @@ pub struct RunRequest {
     pub results: Vec<String>,
     #[serde(default)]
     pub artifacts: Vec<String>,
+    /// Splits the test files over this many benches. Each shard's files follow the command, or
+    /// replace its argument `{files}`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shards: Option<u32>,
+    /// Globs of the files that are split; a leading `!` excludes. Default: the usual names of tests.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub test_files: Vec<String>,
     pub keep_on_failure: Option<Span>,
     /// Default: 1h.
     #[serde(default = "minutes::<60>")]
@@ -88,6 +96,9 @@ pub struct Order {
     pub cell: Cell,
     /// What the benches of the run that this repeats were made from.
     pub like: Vec<SnapshotId>,
+    pub sharding: Option<Sharding>,
+    /// Which shard this is, from 0. `None` for the run as a whole.
+    pub shard: Option<usize>,
 }
 
 impl Order {
@@ -103,9 +114,20 @@ impl Order {
             heartbeat: false,
             link: None,
             job: Some(job.clone()),
+            sharding: job.shards.map(|count| Sharding {
+                count,
+                test_files: job.test_files.clone(),
+                scope: format!("job {} {}", job.name, cell_label(&cell)),
+            }),
+            shard: None,
             cell,
             like: Vec::new(),
         }
+    }
+
+    /// Whether shards do its work.
+    pub fn is_sharded(&self) -> bool {
+        self.sharding.is_some() && self.shard.is_none()
     }
 
     /// A `benchyard run` has one, on the bench in `slot`. Its text is only for show.
@@ -144,13 +166,27 @@ pub fn check_command<'a>(command: &[String], env: impl IntoIterator<Item = (&'a 
     Ok(())
 }
 
-fn check_globs(globs: &[String]) -> Result<Vec<String>> {
+fn check_globs(globs: &[String], tidy: fn(&str) -> Result<String, String>) -> Result<Vec<String>> {
     ensure!(globs.len() <= MAX_GLOBS, invalid(format!("a run takes at most {MAX_GLOBS} globs of each kind")));
-    Ok(globs.iter().map(|glob| tidy_glob(glob).map_err(invalid)).collect::<Result<_, _>>()?)
+    Ok(globs.iter().map(|glob| tidy(glob).map_err(invalid)).collect::<Result<_, _>>()?)
 }
 
 impl RunRequest {
-    pub(super) fn check(&self, pool: &Pool) -> Result<(Order, Spec)> {
+    fn sharding(&self, caller: &Token) -> Result<Option<Sharding>> {
+        let Some(count) = self.shards else {
+            ensure!(self.test_files.is_empty(), invalid("`test_files` goes with `shards`"));
+            return Ok(None);
+        };
+        ensure!((1..=MAX_SHARDS).contains(&count), invalid(format!("a run takes 1 to {MAX_SHARDS} shards")));
+        let Some(role) = self.role.as_ref().filter(|_| self.lease.is_none()) else {
+            bail!(invalid("a run on a given lease can't have shards, which lease their own benches; name a role"));
+        };
+        shards::check_placeholder(&self.command).map_err(invalid)?;
+        let test_files = check_globs(&self.test_files, tidy_test_glob)?;
+        Ok(Some(Sharding { count, test_files, scope: format!("user {} {role}", caller.user) }))
+    }
+
+    pub(super) fn check(&self, pool: &Pool, caller: &Token) -> Result<(Order, Spec)> {
         ensure!(self.role.is_some() || self.lease.is_some(), invalid("a run needs a role or a lease"));
         check_command(&self.command, self.env.iter().chain(&self.secret_env))?;
         pool.check_ttl("a time-out", self.timeout.0)?;
@@ -178,8 +214,8 @@ impl RunRequest {
             command: self.command.iter().map(|word| benchyard_agent::mask::Mask::text(&mask, word)).collect(),
             owns_lease: self.lease.is_none(),
             upload: self.upload,
-            results: check_globs(&self.results)?,
-            artifacts: check_globs(&self.artifacts)?,
+            results: check_globs(&self.results, tidy_glob)?,
+            artifacts: check_globs(&self.artifacts, tidy_glob)?,
             keep_on_failure: self.keep_on_failure,
             timeout: self.timeout,
             heartbeat: self.heartbeat,
@@ -187,6 +223,8 @@ impl RunRequest {
             job: None,
             cell: Cell::new(),
             like: Vec::new(),
+            sharding: self.sharding(caller)?,
+            shard: None,
         };
         let env = self.env.clone().into_iter().chain(self.secret_env.clone()).collect();
         Ok((

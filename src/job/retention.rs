@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use tokio::task::spawn_blocking;
 use tracing::{debug, warn};
 
-use super::{Cause, Runs};
+use super::{Cause, Order, Runs};
 use crate::ids::RunId;
 use crate::moment::Moment;
 use crate::pool::{Refusal, SnapshotSizes};
@@ -63,8 +63,13 @@ impl Runs {
         let unfinished = store.unfinished_runs().await?;
         let mut inherited = HashSet::new();
         for cause in unfinished.iter().filter_map(|run| run.cause.as_deref()) {
-            inherited
-                .extend(serde_json::from_str::<Cause>(cause)?.after.into_iter().flat_map(|upstream| upstream.runs));
+            for run in serde_json::from_str::<Cause>(cause)?.after.into_iter().flat_map(|upstream| upstream.runs) {
+                inherited.extend(self.parts(run).await?);
+            }
+        }
+        let mut unjoined = HashSet::new();
+        for run in unfinished.iter().filter(|run| Order::of(run).is_ok_and(|order| order.is_sharded())) {
+            unjoined.extend(self.parts(run.id).await?);
         }
         for blob in [Blob::Log, Blob::Files] {
             let (total, oldest) = store.blobs(blob).await?;
@@ -74,6 +79,7 @@ impl Runs {
                 // The client of a run that has just ended is still fetching.
                 .filter(|run| run.unused_for > settings.check_every.0)
                 .filter(|run| blob == Blob::Log || !inherited.contains(&run.what))
+                .filter(|run| !unjoined.contains(&run.what))
                 .collect();
             let excess = match blob {
                 Blob::Log => settings.retention.logs.excess(unused, total),
@@ -97,18 +103,23 @@ impl Runs {
         spawn_blocking(move || runs.packages.sweep(spared).and(runs.prune_copies(spared))).await?
     }
 
-    /// Drops the rows about jobs, refs and lab commits that are long gone.
+    /// Drops the rows about jobs, refs, lab commits and test files that are long gone.
     async fn forget(&self) -> Result<()> {
         let (store, roles) = (&self.pool.store, self.pool.roles());
         let before = Moment::from_micros(Moment::now().micros() - MEMORY.as_micros() as i64);
         store.forget_standings(before, |job| roles.catalog.jobs().contains_key(job)).await?;
         store.forget_broken_changes(before).await?;
+        store.forget_file_durations(before).await?;
         self.forget_removed_pauses().await
     }
 
     /// Refuses to show what has expired as if it were empty.
     pub async fn still_has(&self, run: RunId, blob: Blob) -> Result<()> {
-        let Some(at) = self.pool.store.blob_expired_at(run, blob).await? else { return Ok(()) };
+        let mut expired = None;
+        for part in if blob == Blob::Files { self.parts(run).await? } else { vec![run] } {
+            expired = expired.or(self.pool.store.blob_expired_at(part, blob).await?);
+        }
+        let Some(at) = expired else { return Ok(()) };
         let (what, key) = if blob == Blob::Log { ("log", "logs") } else { ("files", "artifacts") };
         bail!(Refusal::Gone(format!(
             "the {what} of run {run} expired at {at} (`retention.{key}` in the server's settings); its verdict and tests are kept"

@@ -84,6 +84,9 @@ impl Runs {
     /// The same steps, cell, commit, package, parameters and role versions. What was never approved still isn't.
     pub async fn rerun(self: &Arc<Self>, caller: &Token, id: RunId) -> Result<Run> {
         let former = self.own(caller, id).await?;
+        if let Some(whole) = former.parent {
+            bail!(Refusal::Invalid(format!("run {id} is a shard, which is not repeated alone; repeat run {whole}")));
+        }
         let Some(cause) = Cause::of(&former)? else {
             bail!(Refusal::Invalid(format!(
                 "run {id} is no job's, so its upload and variables are gone; use `benchyard run` again"

@@ -15,6 +15,7 @@ use super::cause::variables;
 use super::drive::Driver;
 use super::log::Log;
 use super::progress::{PASS, StepRecord};
+use super::shards::Share;
 use super::verdict::TIMED_OUT;
 use crate::guest::{Event, Guest};
 use crate::lab::JobAction;
@@ -53,12 +54,14 @@ impl Attempt<'_> {
     /// What stands before a step's output in the log. The same after a restart.
     fn heading(&self, index: usize) -> String {
         let (Driver { order, progress, .. }, step) = (self.driver, &self.steps[index]);
+        let progress = progress.lock();
+        let share = progress.share.as_ref().map(Share::heading).unwrap_or_default();
         if order.job.is_none() {
-            return String::new();
+            return share;
         }
-        let before = match (index, progress.lock().faults.last()) {
-            (0, None) => String::new(),
-            (0, Some(fault)) => format!("\n--- starting over on a fresh bench: {fault:.500}\n"),
+        let before = match (index, progress.faults.last()) {
+            (0, None) => share,
+            (0, Some(fault)) => format!("\n--- starting over on a fresh bench: {fault:.500}\n{share}"),
             _ => "\n".into(),
         };
         let bench = order.bench_name(step.bench).map(|name| format!(" on {name}")).unwrap_or_default();
@@ -86,10 +89,14 @@ impl Attempt<'_> {
         next.logged = logged;
         let (store, main) = (&runs.pool.store, self.benches[&self.run.slot]);
         let mut tx = store.begin().await?;
-        let run = store
-            .advance_run(&mut tx, self.run.id, (main.bench, main.snapshot), &serde_json::to_string(&next)?)
-            .await?;
-        if index == 0 && self.run.started_at.is_none() && order.job.is_some() {
+        let on = (main.bench, main.snapshot);
+        let run = store.advance_run(&mut tx, self.run.id, on, &serde_json::to_string(&next)?).await?;
+        let started = match run.parent {
+            _ if index > 0 || self.run.started_at.is_some() => None,
+            Some(whole) => store.start_sharded_run(&mut tx, whole, on).await?,
+            None => Some(run),
+        };
+        if let Some(run) = started.filter(|run| run.job.is_some()) {
             runs.announce(&mut tx, &run).await?;
         }
         tx.commit().await?;
@@ -146,7 +153,7 @@ impl Attempt<'_> {
     async fn spec(&self, guest: &Guest, index: usize, allowed: Duration) -> Result<Option<Spec>> {
         let (Driver { runs, order, .. }, step) = (self.driver, &self.steps[index]);
         let Some((job, cause)) = order.job.as_ref().zip(self.cause.as_ref()) else {
-            return runs.folders.spec(self.run.id);
+            return runs.folders.spec(self.driver.whole_id());
         };
         let mut spec = match &step.action {
             JobAction::Run(script) => Spec {
@@ -174,7 +181,13 @@ impl Attempt<'_> {
             true => None,
             false => self.spec(&guest, index, record.allowed).await?,
         };
-        spec.as_mut().map(|spec| spec.env.entry("BENCHYARD_RUN".into()).or_insert(id.to_string()));
+        if let Some(spec) = &mut spec {
+            spec.env.entry("BENCHYARD_RUN".into()).or_insert(self.driver.whole_id().to_string());
+            let share = self.driver.progress.lock().share.clone();
+            if let (Some(share), JobAction::Run(_)) = (share, &self.steps[index].action) {
+                share.hand_to(&guest, spec).await?;
+            }
+        }
         let mut process = guest.attach(&process_id(id, index), spec, log.length - record.output).await?;
         started.store(true, Ordering::Relaxed);
         runs.folders.started(id)?;

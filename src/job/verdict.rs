@@ -4,6 +4,7 @@ use benchyard_agent::protocol::Exit;
 use serde::{Deserialize, Serialize};
 
 use super::progress::StepRecord;
+use super::shards::ShardEnd;
 use crate::results::{Counts, Report};
 use crate::store::{Run, RunState};
 
@@ -12,11 +13,26 @@ pub const ERRORED: u8 = 125;
 pub const TIMED_OUT: u8 = 124;
 const KILLED: u8 = 128 + 9;
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Ending {
     /// Benchyard or the bench failed.
     Fault(String),
     Cancelled(String),
     Exited(Exit),
+}
+
+impl Ending {
+    /// The place of its rule in [`verdict`].
+    pub fn rank(&self) -> u8 {
+        match self {
+            Ending::Fault(_) => 0,
+            Ending::Cancelled(_) => 1,
+            Ending::Exited(Exit { timed_out: true, .. }) => 2,
+            Ending::Exited(Exit { status: 1.., .. }) => 3,
+            Ending::Exited(_) => 4,
+        }
+    }
 }
 
 /// What the declared result files held.
@@ -26,6 +42,16 @@ pub struct Results {
     pub report: Report,
     /// Why they can't be trusted to be all.
     pub problem: Option<String>,
+    /// The tests that the run's shards have stored, and `report` therefore lacks.
+    pub of_shards: Counts,
+}
+
+impl Results {
+    pub fn counts(&self) -> Counts {
+        let mut counts = self.report.counts();
+        counts += self.of_shards;
+        counts
+    }
 }
 
 /// What is stored of a finished run, beside its state.
@@ -38,6 +64,8 @@ pub struct Summary {
     pub tests: Counts,
     pub kept: bool,
     pub steps: Vec<Option<StepRecord>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shard: Option<ShardEnd>,
 }
 
 impl Summary {
@@ -49,7 +77,7 @@ impl Summary {
 
 /// The state, the exit status and the reason. The first rule that matches decides.
 pub fn verdict(ending: &Ending, results: &Results) -> (RunState, u8, Option<String>) {
-    let counts = results.report.counts();
+    let counts = results.counts();
     let broken = counts.failed + counts.errored;
     let (state, status, reason) = match ending {
         Ending::Fault(why) => (RunState::Errored, ERRORED, why.clone()),
@@ -87,7 +115,7 @@ mod tests {
         let tap = |text: &str| Results {
             declared: true,
             report: crate::results::parse(text.as_bytes()).unwrap(),
-            problem: None,
+            ..Results::default()
         };
         let unreadable = |text| Results { problem: Some("cut".into()), ..tap(text) };
         let (passing, failing) = ("1..1\nok\n", "1..1\nnot ok\n");

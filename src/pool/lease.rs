@@ -13,7 +13,7 @@ use crate::units::Span;
 
 const MAX_SLOTS: usize = 64;
 /// Room is kept for whoever waits, so the wait must end.
-const MAX_WAIT: Duration = Duration::from_secs(24 * 3600);
+pub const MAX_WAIT: Duration = Duration::from_secs(24 * 3600);
 
 pub struct LeaseRequest {
     pub roles: Vec<String>,

@@ -51,7 +51,7 @@ use crate::storage::Storage;
 use crate::store::{Lease, Snapshot, Store};
 pub use broken::BrokenRole;
 pub use history::{Build, RoleVersion};
-pub use lease::{LeaseRequest, Leased};
+pub use lease::{LeaseRequest, Leased, MAX_WAIT};
 pub use plan::Waiting;
 pub use power::Change;
 pub use retention::SnapshotSizes;

@@ -1,6 +1,7 @@
 //! JUnit XML. There is no standard, so elements decide and declared totals don't.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use super::error::Cause;
 use super::limits::MAX_TESTS;
@@ -46,6 +47,7 @@ enum Verdict {
 struct Suite {
     path: String,
     host: String,
+    source: Option<Arc<str>>,
     first_test: usize,
     is_leaf: bool,
     declares_failures: bool,
@@ -145,8 +147,11 @@ impl Junit {
         let path =
             if outer.is_empty() || name.is_empty() { [outer, name].concat() } else { [outer, " > ", name].concat() };
         let declares = |key| element.get(key).parse::<u64>().is_ok_and(|count| count > 0);
+        // Jest and Playwright name a suite after its file.
+        let source = [element.get("file"), element.get("filepath"), name].into_iter().find(|text| !text.is_empty());
         self.suites.push(Suite {
             path: text::suite(&path),
+            source: source.map(|source| text::name(source).into()),
             host: text::brief(element.get("hostname")),
             first_test: self.report.tests.len(),
             is_leaf: true,
@@ -178,8 +183,13 @@ impl Junit {
             _ => text::suite(class),
         };
         let duration = text::seconds(element.get("time"));
+        let source = match (element.get("file"), self.report.tests.last().and_then(|test| test.source.as_ref())) {
+            ("", _) => self.suites.last().and_then(|suite| suite.source.clone()),
+            (file, Some(last)) if **last == *file => Some(last.clone()),
+            (file, _) => Some(text::name(file).into()),
+        };
         self.cases.push(Case {
-            test: Test::new(suite, text::name(name), declared_outcome(element), duration),
+            test: Test { source, ..Test::new(suite, text::name(name), declared_outcome(element), duration) },
             verdict: None,
             trace: String::new(),
             output: String::new(),
@@ -239,10 +249,8 @@ impl Case {
 
 /// gtest and CTest mark some outcomes by attribute alone.
 fn declared_outcome(case: &Element<'_>) -> Outcome {
-    let is = |words: &[&str]| {
-        let mut values = [case.get("status"), case.get("result")].into_iter();
-        values.any(|value| words.iter().any(|word| value.eq_ignore_ascii_case(word)))
-    };
+    let values = [case.get("status"), case.get("result")];
+    let is = |words: &[&str]| values.iter().any(|value| words.iter().any(|word| value.eq_ignore_ascii_case(word)));
     if is(&["error", "errored"]) {
         Outcome::Errored
     } else if is(&["fail", "failed", "failure"]) {

@@ -1,6 +1,7 @@
 //! What a result file says, whatever its format.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -19,7 +20,10 @@ pub struct Report {
 
 impl Report {
     pub fn merge(&mut self, other: Report) {
-        self.tests.extend(other.tests);
+        match self.tests.is_empty() {
+            true => self.tests = other.tests,
+            false => self.tests.extend(other.tests),
+        }
         match (&mut self.aborted, other.aborted) {
             (_, None) => {}
             // A run may have thousands of files, each with a reason.
@@ -46,6 +50,8 @@ impl Report {
 pub struct Test {
     pub suite: String,
     pub name: String,
+    /// What may name its test file, besides `suite`. It is no part of its identity.
+    pub source: Option<Arc<str>>,
     pub outcome: Outcome,
     pub duration: Duration,
     /// Attempts beyond the first.
@@ -63,6 +69,7 @@ impl Test {
         Self {
             suite,
             name,
+            source: None,
             outcome,
             duration,
             retries: 0,
@@ -121,6 +128,16 @@ impl Counts {
             }
         }
         counts
+    }
+}
+
+impl std::ops::AddAssign for Counts {
+    fn add_assign(&mut self, other: Counts) {
+        self.total += other.total;
+        self.passed += other.passed;
+        self.failed += other.failed;
+        self.errored += other.errored;
+        self.skipped += other.skipped;
     }
 }
 

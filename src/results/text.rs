@@ -69,11 +69,23 @@ pub(super) fn duration(seconds: f64) -> Duration {
 }
 
 fn one_line(text: &str, limit: usize) -> String {
+    if all_bytes(text, is_printable) {
+        return cut(text.trim_ascii(), limit);
+    }
     let line = cut(clean(text).trim(), limit);
     if line.bytes().any(|byte| matches!(byte, b'\n' | b'\t')) {
         return line.replace(['\n', '\t'], " ");
     }
     line
+}
+
+fn is_printable(byte: u8) -> bool {
+    matches!(byte, b' '..=b'~')
+}
+
+/// It has no early exit, so that it compiles to vector instructions.
+pub(super) fn all_bytes(text: &str, test: impl Fn(u8) -> bool) -> bool {
+    text.bytes().fold(true, |all, byte| all & test(byte))
 }
 
 fn cut(text: &str, limit: usize) -> String {
@@ -86,7 +98,7 @@ fn cut(text: &str, limit: usize) -> String {
 /// Drops ANSI sequences and control characters, which would act on the reader's terminal.
 pub(super) fn clean(text: &str) -> Cow<'_, str> {
     let unwanted = |c: char| c.is_control() && c != '\n' && c != '\t';
-    if !text.contains(unwanted) {
+    if all_bytes(text, |byte| is_printable(byte) | (byte == b'\n') | (byte == b'\t')) || !text.contains(unwanted) {
         return Cow::Borrowed(text);
     }
     let mut cleaned = String::with_capacity(text.len());

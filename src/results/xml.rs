@@ -31,17 +31,19 @@ pub(super) struct Element<'a> {
 
 impl<'a> Element<'a> {
     fn new(start: &'a BytesStart<'_>) -> Result<Self, Cause> {
-        let mut attributes = Vec::new();
-        for attribute in start.attributes() {
+        let mut attributes = Vec::<(&str, _)>::with_capacity(8);
+        // quick-xml's own check for repeats would keep a second list.
+        for attribute in start.attributes().with_checks(false) {
             let attribute = attribute.map_err(ill_formed)?;
+            let key = attribute.key.into_inner();
             if attributes.len() == MAX_ATTRIBUTES {
                 return Err(Cause::TooManyAttributes);
             }
-            // A lost quote would otherwise swallow the elements after it, failures included.
-            if attribute.value.contains('<') {
-                return Err(ill_formed("`<` in an attribute's value"));
+            if attributes.iter().any(|(known, _)| *known == key) {
+                return Err(ill_formed(format_args!("duplicated attribute `{key}`")));
             }
-            attributes.push((attribute.key.into_inner(), unescape(attribute.value)?));
+            let is_plain = text::all_bytes(&attribute.value, |byte| (byte != b'<') & (byte != b'&'));
+            attributes.push((key, if is_plain { attribute.value } else { unescape(attribute.value)? }));
         }
         let name = start.local_name().into_inner();
         Ok(Self { name, attributes })
@@ -66,7 +68,6 @@ pub(super) fn read(document: &str, choose: Choose) -> Result<Report, ParseError>
 /// Leaves `offset` at the place to blame.
 fn walk(document: &str, choose: Choose, offset: &mut u64) -> Result<Report, Cause> {
     let mut reader = Reader::from_str(document);
-    reader.config_mut().expand_empty_elements = true;
     let mut format: Option<Box<dyn Format>> = None;
     let mut depth = 0;
     loop {
@@ -76,11 +77,16 @@ fn walk(document: &str, choose: Choose, offset: &mut u64) -> Result<Report, Caus
             Error::Syntax(unclosed) => Cause::Truncated(format!(" ({unclosed})")),
             other => ill_formed(other),
         })?;
+        let has_root = format.is_some();
         match (event, format.as_mut().filter(|_| depth > 0)) {
-            (Event::Start(_), Some(_)) if depth == MAX_DEPTH => return Err(Cause::TooDeep),
+            (Event::Start(_) | Event::Empty(_), Some(_)) if depth == MAX_DEPTH => return Err(Cause::TooDeep),
             (Event::Start(start), Some(format)) => {
                 format.open(&Element::new(&start)?)?;
                 depth += 1;
+            }
+            (Event::Empty(start), Some(format)) => {
+                format.open(&Element::new(&start)?)?;
+                format.close();
             }
             (Event::End(_), Some(format)) => {
                 format.close();
@@ -94,14 +100,9 @@ fn walk(document: &str, choose: Choose, offset: &mut u64) -> Result<Report, Caus
             (Event::Eof, Some(_)) => {
                 return Err(Cause::Truncated(" (its root element is never closed)".into()));
             }
-            (Event::Start(start), None) => {
-                if format.is_some() {
-                    return Err(Cause::OutsideRoot);
-                }
-                let root = Element::new(&start)?;
-                format.insert(choose(root.name)?).open(&root)?;
-                depth = 1;
-            }
+            (Event::Start(_) | Event::Empty(_), None) if has_root => return Err(Cause::OutsideRoot),
+            (Event::Start(start), None) => (format, depth) = (Some(open_root(&start, choose)?), 1),
+            (Event::Empty(start), None) => format.insert(open_root(&start, choose)?).close(),
             (Event::Eof, None) => {
                 let missing = || Cause::Truncated(" (it has no root element)".into());
                 *offset = 0;
@@ -117,8 +118,18 @@ fn walk(document: &str, choose: Choose, offset: &mut u64) -> Result<Report, Caus
     }
 }
 
+fn open_root(start: &BytesStart<'_>, choose: Choose) -> Result<Box<dyn Format>, Cause> {
+    let root = Element::new(start)?;
+    let mut format = choose(root.name)?;
+    format.open(&root).map(|()| format)
+}
+
 /// Unlike quick-xml's own, keeps a message's line breaks and takes any character reference.
 fn unescape(raw: Cow<'_, str>) -> Result<Cow<'_, str>, Cause> {
+    // A lost quote would otherwise swallow the elements after it, failures included.
+    if raw.contains('<') {
+        return Err(ill_formed("`<` in an attribute's value"));
+    }
     let Some((head, rest)) = raw.split_once('&') else {
         return Ok(raw);
     };

@@ -63,8 +63,8 @@ impl Store {
         let select = query_as(
             "SELECT (SELECT COUNT(*) FROM leases WHERE state = 'waiting') AS waiting_leases,
                  (SELECT MIN(created_at) FROM leases WHERE state = 'waiting') AS oldest_lease,
-                 (SELECT COUNT(*) FROM runs WHERE state = 'queued') AS queued_runs,
-                 (SELECT COUNT(*) FROM runs WHERE state = 'running') AS running_runs,
+                 (SELECT COUNT(*) FROM runs WHERE state = 'queued' AND parent IS NULL) AS queued_runs,
+                 (SELECT COUNT(*) FROM runs WHERE state = 'running' AND parent IS NULL) AS running_runs,
                  (SELECT COUNT(*) FROM outbox WHERE state = 'waiting') AS waiting_messages,
                  (SELECT COUNT(*) FROM outbox WHERE state = 'failed') AS failed_messages,
                  (SELECT MIN(created_at) FROM outbox WHERE state = 'waiting') AS oldest_message",

@@ -38,9 +38,7 @@ impl Store {
     /// Gives a run its lease, unless `limit` of its job's runs have one or come first.
     pub async fn admit(&self, run: &Run, limit: Option<u32>, lease: &NewLease, terms: TermsOf<'_>) -> Result<bool> {
         let mut tx = self.begin().await?;
-        if let Some(limit) = limit
-            && ahead(&mut *tx, run).await? >= limit.into()
-        {
+        if !has_turn(&mut tx, run, limit).await? {
             return Ok(false);
         }
         leases::open(self, &mut tx, lease, terms).await?;
@@ -69,6 +67,11 @@ impl Store {
     pub async fn batch(&self, tx: &mut Transaction, batch: RunId) -> Result<Vec<Run>> {
         Ok(query_as("SELECT * FROM runs WHERE batch = $1 ORDER BY created_at").bind(batch).fetch_all(&mut **tx).await?)
     }
+}
+
+pub(super) async fn has_turn(tx: &mut Transaction, run: &Run, limit: Option<u32>) -> Result<bool> {
+    let Some(limit) = limit else { return Ok(true) };
+    Ok(ahead(&mut **tx, run).await? < limit.into())
 }
 
 async fn ahead(from: impl sqlx::Executor<'_, Database = sqlx::Any>, run: &Run) -> Result<i64> {

@@ -95,6 +95,7 @@ pub struct Slot {
     pub behind: bool,
 }
 
+#[derive(Clone)]
 pub struct NewLease {
     pub id: LeaseId,
     pub name: Option<String>,

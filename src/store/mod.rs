@@ -24,11 +24,13 @@ mod retention;
 mod role_versions;
 mod roster;
 mod runs;
+mod shards;
 mod shares;
 mod snapshots;
 mod sqlite;
 mod standings;
 mod strays;
+mod test_names;
 mod test_results;
 #[cfg(test)]
 mod tests;
@@ -62,7 +64,7 @@ pub use runs::{LeaseFate, Run, RunFilter, RunState};
 pub use snapshots::{Snapshot, SnapshotState};
 pub use sqlite::copy_sqlite;
 pub use standings::Series;
-pub use test_results::{PackedTest, StoredTest};
+pub use test_results::{PackedTest, StoredTest, TestPack};
 pub use tokens::{Access, Holder, Priority, Quotas, Scope, Token, TokenKind};
 pub use usage::Counts;
 
@@ -101,6 +103,7 @@ pub struct Store {
     writer: AnyPool,
     enqueued: std::sync::Arc<tokio::sync::Notify>,
     tally: std::sync::Arc<usage::Tally>,
+    names: std::sync::Arc<test_names::Interned>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -124,7 +127,14 @@ async fn migrate(migrations: &Migrator, connection: &mut AnyConnection) -> Resul
 
 impl Store {
     fn new(readers: AnyPool, writer: AnyPool, term: Term) -> Store {
-        Store { term, readers, writer, enqueued: Default::default(), tally: Default::default() }
+        Store {
+            term,
+            readers,
+            writer,
+            enqueued: Default::default(),
+            tally: Default::default(),
+            names: Default::default(),
+        }
     }
 
     pub async fn close(&self) {

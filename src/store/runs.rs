@@ -6,7 +6,7 @@ use sqlx::{AssertSqlSafe, query, query_as, query_scalar};
 
 use super::columns::Flag;
 use super::hand_over::TermsOf;
-use super::{NewLease, Store, StoredTest, Transaction, leases, test_results};
+use super::{NewLease, Store, TestPack, Transaction, leases};
 use crate::ids::{BenchId, LeaseId, RunId, SnapshotId};
 use crate::moment::Moment;
 
@@ -35,6 +35,8 @@ pub struct Run {
     pub cell: String,
     /// The first of the runs that one event started.
     pub batch: RunId,
+    /// The run that this is a shard of. A shard has no `job`, so that nothing of a job's counts it.
+    pub parent: Option<RunId>,
     pub cause: Option<String>,
     /// The observed key that started it.
     pub lane: Option<String>,
@@ -43,7 +45,7 @@ pub struct Run {
     pub held: bool,
     /// Why it is to be cancelled.
     pub cancelled: Option<String>,
-    /// `None` while a job's run waits for its turn.
+    /// `None` while a job's run waits for its turn. A sharded run has its first shard's.
     pub lease: Option<LeaseId>,
     #[sqlx(try_from = "i64")]
     pub slot: usize,
@@ -67,6 +69,7 @@ impl Run {
             job: None,
             cell: String::new(),
             batch: id,
+            parent: None,
             cause: None,
             lane: None,
             held: false,
@@ -120,8 +123,8 @@ impl Store {
 
     pub async fn insert_run(&self, tx: &mut Transaction, run: &Run) -> Result<()> {
         query(
-            "INSERT INTO runs (id, job, cell, batch, cause, lane, held, lease, slot, state, request, created_at)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, 'queued', $10, $11)",
+            "INSERT INTO runs (id, job, cell, batch, cause, lane, held, lease, slot, state, request, created_at, parent)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, 'queued', $10, $11, $12)",
         )
         .bind(run.id)
         .bind(&run.job)
@@ -134,6 +137,7 @@ impl Store {
         .bind(i64::try_from(run.slot)?)
         .bind(&run.request)
         .bind(run.created_at)
+        .bind(run.parent)
         .execute(&mut **tx)
         .await?;
         Ok(())
@@ -164,7 +168,7 @@ impl Store {
         id: RunId,
         state: RunState,
         fate: LeaseFate,
-        tests: &[StoredTest],
+        tests: &TestPack,
         summary: impl FnOnce(bool) -> Result<String>,
     ) -> Result<Option<Run>> {
         let lease: Option<LeaseId> =
@@ -187,7 +191,7 @@ impl Store {
         .fetch_all(&mut **tx)
         .await?;
         if !finished.is_empty() {
-            test_results::insert(tx, id, tests).await?;
+            self.insert_tests(tx, id, tests).await?;
         }
         Ok(finished.pop())
     }
@@ -196,14 +200,14 @@ impl Store {
         Ok(query_as("SELECT * FROM runs WHERE id = $1").bind(id).fetch_optional(&self.readers).await?)
     }
 
-    /// Newest first.
+    /// Newest first, and without shards.
     pub async fn runs(&self, filter: RunFilter<'_>, limit: u32) -> Result<Vec<Run>> {
         // Spelt out for each case, so that each has an index.
         let job = if filter.job.is_some() { "job = $4" } else { "$4 = ''" };
         let state = if filter.state.is_some() { "state = $5" } else { "$5 IS NULL" };
         let select = query_as(AssertSqlSafe(format!(
             "SELECT * FROM runs WHERE created_at < COALESCE((SELECT created_at FROM runs WHERE id = $1), $2)
-             AND {job} AND {state} ORDER BY created_at DESC LIMIT $3"
+             AND {job} AND {state} AND parent IS NULL ORDER BY created_at DESC LIMIT $3"
         )));
         let select = select.bind(filter.before).bind(i64::MAX).bind(i64::from(limit));
         Ok(select.bind(filter.job.unwrap_or_default()).bind(filter.state).fetch_all(&self.readers).await?)
@@ -213,7 +217,8 @@ impl Store {
     pub async fn runs_before(&self, run: &Run, limit: u32) -> Result<Vec<Run>> {
         let job = if run.job.is_some() { "job = $4" } else { "job IS NULL AND $4 IS NULL" };
         let select = query_as(AssertSqlSafe(format!(
-            "SELECT * FROM runs WHERE {job} AND cell = $1 AND created_at < $2 ORDER BY created_at DESC LIMIT $3"
+            "SELECT * FROM runs WHERE {job} AND cell = $1 AND created_at < $2 AND parent IS NULL
+             ORDER BY created_at DESC LIMIT $3"
         )));
         let select = select.bind(&run.cell).bind(run.created_at).bind(i64::from(limit)).bind(&run.job);
         Ok(select.fetch_all(&self.readers).await?)

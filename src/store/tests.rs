@@ -254,7 +254,7 @@ async fn runs_take_turns_and_keep_their_tests() -> Result<()> {
         millis: number,
         details: number.is_multiple_of(2).then(|| "{}".into()),
     };
-    let (tests, mut tx) = (Vec::from_iter((0..250).map(test)), store.begin().await?);
+    let (tests, mut tx) = (store.pack_tests((0..250).map(test).collect()), store.begin().await?);
     store.advance_run(&mut tx, first.id, (benches[1], snapshot.id), "{}").await?;
     let fate = LeaseFate::Kept { until: Moment::now() + HOUR, cap: 1 };
     let finished = store
@@ -264,9 +264,9 @@ async fn runs_take_turns_and_keep_their_tests() -> Result<()> {
     assert_eq!(store.supersede(&mut tx, "j", "l", "newer").await?, [second.id]);
     tx.commit().await?;
     assert_eq!((finished.summary.unwrap(), finished.cause.unwrap()), ("true".into(), "b".into()));
-    let read = store.unpack_tests(first.id, &store.packed_tests(first.id).await?).await?;
+    let read = store.unpack_tests(&store.packed_tests(first.id).await?).await?;
     assert_eq!((read.len(), &read[248]), (250, &StoredTest { name: "test 248\u{fffd}".into(), ..test(248) }));
-    assert!(store.unpack_tests(first.id, &[]).await?.is_empty());
+    assert!(store.unpack_tests(&[]).await?.is_empty());
 
     let ids = |runs: Vec<Run>| runs.iter().map(|run| run.id).collect::<Vec<RunId>>();
     let narrow = RunFilter { job: Some("j"), state: Some(RunState::Failed), before: Some(second.id) };
@@ -281,6 +281,51 @@ async fn runs_take_turns_and_keep_their_tests() -> Result<()> {
     store.expire_blob(run, Blob::Log).await?;
     store.blob_removed(run, Blob::Log).await?;
     assert!(store.blob_expired_at(run, Blob::Log).await?.is_some() && store.blobs(Blob::Log).await?.0 == 0);
+    Ok(())
+}
+
+#[tokio::test]
+async fn shards_are_no_runs_of_their_own_and_agree_on_one_split() -> Result<()> {
+    let (_dir, store) = Store::for_test().await;
+    let run = Run { job: Some("j".into()), ..Run::new(0, String::new()) };
+    let shards = |names: [&str; 2]| {
+        let shard = |(after, name)| {
+            let (lease, created_at) = (wish(name, 1), run.created_at + Duration::from_micros(after));
+            (Run { parent: Some(run.id), lease: Some(lease.id), created_at, ..Run::new(0, String::new()) }, lease)
+        };
+        (1..).zip(names).map(shard).collect::<Vec<_>>()
+    };
+    store.open_run(&run, None, &terms).await?;
+    for names in [["a", "b"], ["again", "too"]] {
+        store.admit_shards(&run, Some(1), &shards(names), &terms).await?;
+    }
+    let [first, second] = &store.shards(run.id).await?[..] else { panic!("not two shards") };
+    assert_eq!((store.runs(RunFilter::default(), 9).await?.len(), store.backlog().await?.queued_runs), (1, 1));
+    assert!(store.has_waiting_shard(run.id).await?);
+
+    for (count, files) in [(2, "first"), (1, "late")] {
+        store.offer_split(run.id, count, files).await?;
+    }
+    assert_eq!(store.split(run.id).await?.unwrap(), "first");
+
+    let mut tx = store.begin().await?;
+    for (shard, name) in [(second, "two"), (first, "one")] {
+        let test =
+            StoredTest { suite: "s".into(), name: name.into(), outcome: 1, millis: 1, details: Some(name.into()) };
+        let pack = store.pack_tests(vec![test]);
+        store.finish_run(&mut tx, shard.id, RunState::Failed, LeaseFate::Released, &pack, |_| Ok("{}".into())).await?;
+        store.put_file_durations(&mut tx, "j", &[("f".into(), name.len() as u64), (name.into(), u64::MAX)]).await?;
+    }
+    store.forget_split(&mut tx, run.id).await?;
+    tx.commit().await?;
+    let tests = store.unpack_tests(&store.packed_tests(run.id).await?).await?;
+    let read: Vec<_> = tests.iter().map(|test| (&*test.name, test.details.as_deref())).collect();
+    assert_eq!(read, [("one", Some("one")), ("two", Some("two"))]);
+    assert_eq!((store.split(run.id).await?, store.needed_shards(run.id).await?), (None, Some(2)));
+    assert!(store.cancel_shards(run.id, "late").await?.is_empty() && !store.has_waiting_shard(run.id).await?);
+    assert_eq!((store.file_durations("j").await?.len(), store.file_durations("other").await?.len()), (3, 0));
+    store.forget_file_durations(Moment::now() + HOUR).await?;
+    assert!(store.file_durations("j").await?.is_empty());
     Ok(())
 }
 

@@ -16,7 +16,7 @@ use super::Need::{Tester, Viewer};
 use super::leases::{self, LeaseView, LeasedBench};
 use super::{App, BYTES, Caller, Json, Noted, Once, Reply, Routes, TEXT, download, reader, save_as};
 use crate::ids::{LeaseId, RunId};
-use crate::job::{Cause, Excerpt, Order, RunFile, RunRequest, StepView, Stretch, Summary, TestOutcome};
+use crate::job::{Cause, Excerpt, Order, RunFile, RunRequest, ShardView, StepView, Stretch, Summary, TestOutcome};
 use crate::lab::cell_label;
 use crate::moment::Moment;
 use crate::pool::{Refusal, Waiting};
@@ -54,6 +54,11 @@ pub struct RunView {
     pub held: bool,
     pub state: RunState,
     pub steps: Vec<StepView>,
+    /// Those of a sharded run, which has no steps of its own.
+    #[serde(default)]
+    pub shards: Vec<ShardView>,
+    /// The run that this is a shard of.
+    pub shard_of: Option<RunId>,
     pub role: String,
     pub command: Vec<String>,
     pub link: Option<String>,
@@ -115,11 +120,16 @@ pub(super) async fn view(app: &App, run: Run) -> Reply<Json<RunView>> {
         Some(lease) => app.pool.waiting(lease),
         None => app.runs.held_up(&run, &order).await?,
     };
+    let shards = if order.is_sharded() { app.runs.shard_views(run.id).await? } else { Vec::new() };
+    let mut tests = summary.tests;
+    shards.iter().filter(|_| !run.state.is_final()).for_each(|shard| tests += shard.tests);
     let meant = order.job.as_ref().map(|job| job.roles(&order.cell)[run.slot].to_owned());
     Ok(Json(RunView {
         id: run.id,
         cause: Cause::of(&run)?,
         steps: StepView::all(&run, &order, &summary)?,
+        shards,
+        shard_of: run.parent,
         job: run.job,
         cell: order.cell,
         held: run.held,
@@ -134,7 +144,7 @@ pub(super) async fn view(app: &App, run: Run) -> Reply<Json<RunView>> {
         exit_code: summary.exit_code,
         reason: summary.reason,
         notes: summary.notes,
-        tests: summary.tests,
+        tests,
         kept_until: lease.filter(|lease| summary.kept && lease.state == LeaseState::Active).map(|lease| lease.deadline),
         created_at: run.created_at,
         started_at: run.started_at,
@@ -345,7 +355,7 @@ async fn environment(State(app): State<App>, Path(at): Path<RunPath>) -> Reply<J
 async fn files(State(app): State<App>, Path(at): Path<RunPath>) -> Reply<Json<Vec<RunFile>>> {
     let id = app.runs.get(at.run).await?.id;
     app.runs.still_has(id, Blob::Files).await?;
-    Ok(Json(app.runs.folders.list(id).await?))
+    Ok(Json(app.runs.files(id).await?))
 }
 
 #[derive(Debug, Serialize, Deserialize, IntoParams)]
@@ -360,7 +370,7 @@ pub struct FileWish {
 async fn file(State(app): State<App>, Path(at): Path<RunPath>, Query(wish): Query<FileWish>) -> Reply<Response> {
     app.runs.still_has(at.run, Blob::Files).await?;
     let shown_as = shown_as(&wish.path);
-    let pieces = app.runs.folders.file(at.run, &wish.path).await?;
+    let pieces = app.runs.file(at.run, &wish.path).await?;
     let response = download(shown_as.unwrap_or(BYTES), Body::from_stream(pieces));
     Ok(if shown_as.is_some() { response } else { save_as(&wish.path, response) })
 }

@@ -18,10 +18,12 @@ use super::node::Name;
 use super::{Address, Problem, assemble};
 use crate::store::Priority;
 use crate::units::Span;
-pub use patterns::{Patterns, tidy_glob};
+pub use patterns::{Patterns, tidy_glob, tidy_test_glob};
 pub(super) use read::read;
 pub use schedule::Schedule;
 pub(super) use schema::schema as job_schema;
+
+pub const MAX_SHARDS: u32 = 64;
 
 /// One value from each axis of a matrix.
 pub type Cell = BTreeMap<String, String>;
@@ -49,6 +51,10 @@ pub struct Job {
     pub retries: u32,
     pub results: Vec<String>,
     pub artifacts: Vec<String>,
+    /// Over how many sets of benches its test files are split.
+    pub shards: Option<u32>,
+    #[serde(default)]
+    pub test_files: Vec<String>,
     pub keep: Option<Keep>,
     pub priority: Priority,
     /// How many of its runs may hold or await benches at a time.

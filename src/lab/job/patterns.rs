@@ -65,6 +65,11 @@ pub fn tidy_glob(glob: &str) -> Result<String, String> {
     Ok(if tidy.is_empty() { "**".into() } else { tidy })
 }
 
+/// The same for test files, where a leading `!` excludes.
+pub fn tidy_test_glob(glob: &str) -> Result<String, String> {
+    glob.strip_prefix('!').map_or_else(|| tidy_glob(glob), |excluded| Ok(format!("!{}", tidy_glob(excluded)?)))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

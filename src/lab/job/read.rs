@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::patterns::globs;
 use super::steps::{self, is_variable};
-use super::{Job, JobBench, JobFile, Keep, Notify, NotifyOn, Parameter, events, tidy_glob};
+use super::{Job, JobBench, JobFile, Keep, MAX_SHARDS, Notify, NotifyOn, Parameter, events, tidy_glob, tidy_test_glob};
 use crate::lab::Image;
 use crate::lab::fields::{Field, Fields};
 use crate::lab::library::{Shelf, is_name};
@@ -31,6 +31,8 @@ pub const KEYS: &[&str] = &[
     "retries",
     "results",
     "artifacts",
+    "shards",
+    "test_files",
     "keep",
     "priority",
     "concurrency",
@@ -54,6 +56,9 @@ pub fn read(name: &str, root: Field<'_>, roles: &Shelf<RoleFile>, images: &Shelf
         1..=MAX_STEPS => Some(()),
         _ => fields.get("steps")?.refuse(format!("a job has at most {MAX_STEPS} steps; put some into a script")),
     };
+    if let Some(files) = fields.get("test_files").filter(|_| !fields.has("shards")) {
+        files.complain("`test_files` names what is split over shards; add `shards: 8`, or remove it");
+    }
     let span = |key, hours| Span(fields.read(key, Field::duration).unwrap_or(Duration::from_hours(hours)));
     let files = |key| fields.read(key, |field| globs(field, tidy_glob)).unwrap_or_default();
     let priorities = [("low", Priority::Low), ("normal", Priority::Normal), ("high", Priority::High)];
@@ -71,6 +76,8 @@ pub fn read(name: &str, root: Field<'_>, roles: &Shelf<RoleFile>, images: &Shelf
         retries: fields.read("retries", |field| field.number(0..=10)).unwrap_or(2),
         results: files("results"),
         artifacts: files("artifacts"),
+        shards: fields.read("shards", |field| field.number(1..=MAX_SHARDS)),
+        test_files: fields.read("test_files", |field| globs(field, tidy_test_glob)).unwrap_or_default(),
         keep: fields.read("keep", keep),
         priority: fields.read("priority", |field| one_of(field, "priority", &priorities)).unwrap_or_default(),
         concurrency: fields.read("concurrency", |field| field.number(1..=100_000)),

@@ -94,6 +94,8 @@ pub fn schema() -> Schema {
         "retries": count(0, "Further attempts after a fault of Benchyard or the bench; 2 by default."),
         "results": texts("Globs of JUnit, TRX or TAP files."),
         "artifacts": texts("Globs of other files to keep."),
+        "shards": count(1, "Splits the test files over this many benches. A step gets its files as \"$@\"."),
+        "test_files": texts("Globs of the files that are split; a leading ! excludes."),
         "keep": object(keep, &["for"]),
         "priority": { "enum": ["low", "normal", "high"] },
         "concurrency": count(1, "The most runs of this job at a time."),

@@ -201,7 +201,9 @@ fn kept_benches_do_not_exhaust_the_host() {
                 let run = Run { lease: Some(lease), ..Run::new(0, "{}".into()) };
                 let (mut tx, fate) = (pool.store.begin().await?, LeaseFate::Kept { until: Moment::now() + HOUR, cap });
                 pool.store.insert_run(&mut tx, &run).await?;
-                pool.store.finish_run(&mut tx, run.id, RunState::Failed, fate, &[], |_| Ok("{}".into())).await?;
+                pool.store
+                    .finish_run(&mut tx, run.id, RunState::Failed, fate, &Default::default(), |_| Ok("{}".into()))
+                    .await?;
                 tx.commit().await?;
                 pool.wake();
                 Ok(())

@@ -50,6 +50,9 @@ fn timeline(run: &RunView) -> Vec<Stage> {
         let title = step.bench.as_ref().map_or(step.name.clone(), |bench| format!("{} (on {bench})", step.name));
         stage(title, step.state.word(), step.started_at, step.finished_at, step.log_offset)
     }));
+    stages.extend((1..).zip(&run.shards).map(|(number, shard)| {
+        stage(format!("Shard {number}"), shard.state.word(), shard.started_at, shard.finished_at, None)
+    }));
     if let Some(last) = run.steps.iter().filter_map(|step| step.finished_at).max().filter(|_| run.state.is_final()) {
         stages.push(stage("Collecting".into(), "other".into(), Some(last), None, None));
     }
@@ -151,7 +154,7 @@ pub async fn run(
     let files_gone = app.runs.still_has(at.run, Blob::Files).await.err().map(|why| why.to_string());
     let run = view(&app, stored).await?.0;
     // The rest of the page is worth showing while the storage is away.
-    let (files, files_gone) = match app.runs.folders.list(at.run).await {
+    let (files, files_gone) = match app.runs.files(at.run).await {
         Ok(files) => (files, files_gone),
         Err(why) => (Vec::new(), Some(why.to_string())),
     };
