@@ -26,12 +26,14 @@ mod retention;
 mod role_versions;
 mod roster;
 mod runs;
+mod shards;
 mod shares;
 mod snapshots;
 mod sqlite;
 mod standings;
 mod stock;
 mod strays;
+mod test_names;
 mod test_results;
 #[cfg(test)]
 mod tests;
@@ -66,7 +68,7 @@ pub use snapshots::{Snapshot, SnapshotState};
 pub use sqlite::copy_sqlite;
 pub use standings::Series;
 pub use stock::Terms;
-pub use test_results::{PackedTest, StoredTest};
+pub use test_results::{PackedTest, StoredTest, TestPack};
 pub use tokens::{Access, Holder, Priority, Quotas, Scope, Token, TokenKind};
 pub use usage::Counts;
 
@@ -108,6 +110,7 @@ pub struct Store {
     counter: Arc<opening::Counter>,
     holdings: Arc<holdings::Holdings>,
     seen_tokens: Arc<tokens::Seen>,
+    names: Arc<test_names::Interned>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -140,6 +143,7 @@ impl Store {
             counter: Default::default(),
             holdings: Default::default(),
             seen_tokens: Default::default(),
+            names: Default::default(),
         }
     }
 
