@@ -74,9 +74,7 @@ impl Purge {
             settings.providers.keys().chain(snapshots.iter().map(|snapshot| &snapshot.provider)).collect();
         names.retain(|name| self.provider.as_ref().is_none_or(|only| only == *name));
         ensure!(!names.is_empty(), "there is no provider {}", self.provider.unwrap_or_default());
-        let there = |slot: &Slot| {
-            snapshots.iter().any(|snapshot| Some(snapshot.id) == slot.snapshot && names.contains(&snapshot.provider))
-        };
+        let there = |slot: &Slot| slot.provider.as_ref().is_some_and(|provider| names.contains(provider));
         let active = store
             .live_leases()
             .await?

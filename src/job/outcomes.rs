@@ -69,7 +69,17 @@ pub struct RankedTests {
 
 impl Runs {
     pub async fn tests(&self, id: RunId) -> Result<Vec<TestOutcome>> {
-        let packed = self.pool.store.packed_tests(self.get(id).await?.id).await?;
+        self.tests_where(id, |_| true).await
+    }
+
+    /// Those that failed or errored. No other test's name is read.
+    pub async fn failed_tests(&self, id: RunId) -> Result<Vec<TestOutcome>> {
+        self.tests_where(id, has_failed).await
+    }
+
+    async fn tests_where(&self, id: RunId, wanted: fn(&PackedTest) -> bool) -> Result<Vec<TestOutcome>> {
+        let mut packed = self.pool.store.packed_tests(self.get(id).await?.id).await?;
+        packed.retain(wanted);
         self.pool.store.unpack_tests(id, &packed).await?.into_iter().map(from_stored).collect()
     }
 

@@ -9,7 +9,7 @@ use super::Runs;
 use crate::ids::RunId;
 use crate::lab::{Events, Job, Parameter};
 use crate::moment::Moment;
-use crate::store::{RunFilter, RunState};
+use crate::store::RunState;
 
 #[derive(Debug, Default, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct JobStatus {
@@ -65,15 +65,20 @@ impl Runs {
     /// One job of the lab or all, broken ones too.
     pub async fn job_statuses(&self, only: Option<&str>) -> Result<Vec<JobStatus>> {
         let (roles, mut pauses, mut all) = (self.pool.roles(), self.pool.store.pauses().await?, Vec::new());
-        for (name, job) in roles.catalog.jobs().iter().filter(|(name, _)| only.is_none_or(|only| only == *name)) {
+        let jobs: Vec<_> = match only {
+            Some(name) => roles.catalog.jobs().get_key_value(name).into_iter().collect(),
+            None => roles.catalog.jobs().iter().collect(),
+        };
+        let names: Vec<_> = jobs.iter().map(|(name, _)| name.as_str()).collect();
+        let mut last_runs = self.pool.store.last_runs(&names).await?;
+        for (name, job) in jobs {
             let status = match job {
                 Ok(job) => self.status_of(job),
                 Err(problems) => {
                     JobStatus { problems: problems.iter().map(ToString::to_string).collect(), ..JobStatus::default() }
                 }
             };
-            let last = self.pool.store.runs(RunFilter { job: Some(name), ..RunFilter::default() }, 1).await?.pop();
-            let last_run = last.map(|run| LastRun { id: run.id, state: run.state, created_at: run.created_at });
+            let last_run = last_runs.remove(name).map(|(id, state, created_at)| LastRun { id, state, created_at });
             let paused_by = pauses.remove(name);
             let next_due = status.next_due.filter(|_| paused_by.is_none());
             all.push(JobStatus { name: name.clone(), last_run, next_due, paused_by, ..status });

@@ -51,6 +51,19 @@ fn belongs_to(path: &str, source: &str) -> bool {
     yaml_stem(path) == Some(source) || path.strip_prefix(source).is_some_and(|rest| rest.starts_with('/'))
 }
 
+/// All that [`belongs_to`] a source: its folder, and its file with the ending in any case.
+fn paths_of(source: &str) -> Vec<String> {
+    let mut paths = vec![format!("{source}/")];
+    for ending in ["yaml", "yml"] {
+        let both =
+            |start: &String, letter: char| [letter, letter.to_ascii_uppercase()].map(|last| format!("{start}{last}"));
+        paths.extend(ending.chars().fold(vec![format!("{source}.")], |starts, letter| {
+            starts.iter().flat_map(|start| both(start, letter)).collect()
+        }));
+    }
+    paths
+}
+
 /// A role's version, or its problems without their places, which move with any edit.
 fn shape(catalog: &Catalog, role: &str) -> Option<Result<String, BTreeSet<String>>> {
     Some(match catalog.role(role)? {
@@ -127,8 +140,11 @@ impl Mirror {
         let (_git, repository) = (libgit::enter(), self.bare.repository()?);
         let tree = |commit: &str| repository.find_commit_by_prefix(commit)?.tree();
         let (from, to) = (from.map(tree).transpose()?, tree(to)?);
-        let diff =
-            repository.diff_tree_to_tree(from.as_ref(), Some(&to), Some(DiffOptions::new().max_size(MAX_COMPARED)))?;
+        // Given exact paths, libgit2 opens no other recipe's folder.
+        let mut options = DiffOptions::new();
+        options.max_size(MAX_COMPARED).disable_pathspec_match(true);
+        sources.iter().flat_map(|source| paths_of(source)).for_each(|path| _ = options.pathspec(path));
+        let diff = repository.diff_tree_to_tree(from.as_ref(), Some(&to), Some(&mut options))?;
         let paths =
             diff.deltas().map(|delta| String::from_utf8_lossy(delta.new_file().path_bytes().unwrap_or_default()));
         let mut paths = paths.enumerate().filter(|(_, path)| sources.iter().any(|source| belongs_to(path, source)));

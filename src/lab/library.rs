@@ -1,9 +1,10 @@
 //! Finds the lab's images, recipes, roles and jobs, and reads each one once.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use parking_lot::Mutex;
 
 use super::fields::{Field, Report};
 use super::job::{self, JobFile};
@@ -16,6 +17,8 @@ use super::{Image, Place, Problem, image};
 use crate::yaml;
 
 const MAX_ENTRIES: usize = 10_000;
+/// Each "did you mean" compares a name with all of its shelf.
+const MAX_GUESSES: usize = 200;
 
 /// As much as could be read of one thing. Without problems it is whole.
 pub struct Entry<T> {
@@ -27,6 +30,8 @@ pub struct Entry<T> {
 pub struct Shelf<T> {
     pub kind: &'static str,
     pub entries: BTreeMap<String, Entry<T>>,
+    /// By missing name, because every role may lack the same recipe.
+    guesses: Mutex<HashMap<String, String>>,
 }
 
 impl<T> Shelf<T> {
@@ -34,10 +39,18 @@ impl<T> Shelf<T> {
         self.entries.keys().map(String::as_str)
     }
 
+    fn guess(&self, missing: &str) -> String {
+        let mut guesses = self.guesses.lock();
+        if guesses.len() < MAX_GUESSES && !guesses.contains_key(missing) {
+            guesses.insert(missing.into(), yaml::did_you_mean(missing, self.names()));
+        }
+        guesses.get(missing).cloned().unwrap_or_default()
+    }
+
     pub fn find(&self, name: &Name) -> Result<&Entry<T>, Problem> {
         let (kind, text) = (self.kind, &name.text);
         self.entries.get(text).ok_or_else(|| {
-            let mut mend = yaml::did_you_mean(yaml_stem(text).unwrap_or(text), self.names());
+            let mut mend = self.guess(yaml_stem(text).unwrap_or(text));
             if let Some(stem) = yaml_stem(text).filter(|stem| self.entries.contains_key(*stem)) {
                 mend = format!("; did you mean `{stem}`?");
             } else if mend.is_empty() {
@@ -110,7 +123,7 @@ impl Loader<'_> {
             };
             entries.insert(name, Entry { value, problems: report.into_problems() });
         }
-        Ok(Shelf { kind, entries })
+        Ok(Shelf { kind, entries, guesses: Mutex::default() })
     }
 
     fn claims(&mut self, kind: &str) -> Result<BTreeMap<String, Claims>> {

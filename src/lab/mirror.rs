@@ -165,7 +165,7 @@ impl Mirror {
         let catalog = self.repositories.load(fetching, |lookup| {
             let repository = &self.bare.repository()?;
             let commit = repository.find_commit_by_prefix(commit)?;
-            Catalog::load(&Commit { repository, tree: commit.tree()? }, commit.id().to_string(), lookup)
+            Catalog::load(&Commit::new(repository, commit.tree()?), commit.id().to_string(), lookup)
         });
         catalog.with_context(|| format!("can't read the lab at commit `{commit}`"))
     }

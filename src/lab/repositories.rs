@@ -200,7 +200,7 @@ impl Lookup<'_> {
         if let Ok(repository) = &Repository::open_bare(self.repositories.copy_of(address))
             && let Ok(tree) = repository.find_reference(&pin.reference()).and_then(|kept| kept.peel_to_tree())
         {
-            return Ok(read(&Commit { repository, tree }));
+            return Ok(read(&Commit::new(repository, tree)));
         }
         if !named && self.only_as.is_some_and(|main| !main.used.iter().any(|used| used.is_same_repository(address))) {
             return Err(format!(

@@ -87,22 +87,34 @@ impl Source for WorkingFolder<'_> {
 }
 
 pub struct Commit<'a> {
-    pub repository: &'a git2::Repository,
-    pub tree: git2::Tree<'a>,
+    repository: &'a git2::Repository,
+    /// libgit2 caches only small trees, and would read all of `roles` again for each role.
+    folders: RefCell<HashMap<String, git2::Tree<'a>>>,
 }
 
-impl Commit<'_> {
-    fn id(&self, path: &str) -> Result<git2::Oid> {
-        if path.is_empty() {
-            return Ok(self.tree.id());
+impl<'a> Commit<'a> {
+    pub fn new(repository: &'a git2::Repository, tree: git2::Tree<'a>) -> Self {
+        Self { repository, folders: RefCell::new([(String::new(), tree)].into()) }
+    }
+
+    fn folder(&self, path: &str) -> Result<git2::Tree<'a>> {
+        if let Some(tree) = self.folders.borrow().get(path) {
+            return Ok(tree.clone());
         }
-        Ok(self.tree.get_path(Path::new(path))?.id())
+        let tree = self.repository.find_tree(self.entry(path)?.id())?;
+        self.folders.borrow_mut().insert(path.into(), tree.clone());
+        Ok(tree)
+    }
+
+    fn entry(&self, path: &str) -> Result<git2::TreeEntry<'static>> {
+        let (folder, name) = path.rsplit_once('/').unwrap_or(("", path));
+        Ok(self.folder(folder)?.get_path(Path::new(name))?)
     }
 }
 
 impl Source for Commit<'_> {
     fn list(&self, folder: &str) -> Result<Listing> {
-        let tree = self.repository.find_tree(self.id(folder)?)?;
+        let tree = self.folder(folder)?;
         let entries = tree.iter().map(|entry| {
             let kind = match entry.filemode() & 0o170_000 {
                 0o100_000 => Kind::File,
@@ -116,15 +128,15 @@ impl Source for Commit<'_> {
     }
 
     fn size(&self, file: &str) -> Result<u64> {
-        Ok(self.repository.odb()?.read_header(self.id(file)?)?.0 as u64)
+        Ok(self.repository.odb()?.read_header(self.entry(file)?.id())?.0 as u64)
     }
 
     fn read(&self, file: &str) -> Result<Vec<u8>> {
-        Ok(self.repository.find_blob(self.id(file)?)?.content().to_vec())
+        Ok(self.repository.find_blob(self.entry(file)?.id())?.content().to_vec())
     }
 
     fn is_executable(&self, file: &str) -> Result<bool> {
-        Ok(self.tree.get_path(Path::new(file))?.filemode() & 0o100 != 0)
+        Ok(self.entry(file)?.filemode() & 0o100 != 0)
     }
 
     fn target(&self, link: &str) -> Result<String> {

@@ -66,6 +66,11 @@ fn check_scope(scope: &Scope, lab: &Catalog) -> Result<(), Refusal> {
     Ok(())
 }
 
+fn may_see(caller: &Token, token: &Token) -> bool {
+    let own = token.kind == TokenKind::Personal && token.user == caller.user;
+    caller.is_admin() || own && (caller.kind == TokenKind::Session || token.name == caller.name)
+}
+
 impl People {
     pub async fn add_token(&self, caller: &Token, wish: TokenWish, lab: &Catalog) -> Result<NewToken> {
         let TokenWish { name, user, personal, access, roles, jobs, lifetime, priority } = wish;
@@ -106,17 +111,17 @@ impl People {
 
     /// All for an admin, and their personal ones for anybody else.
     pub async fn tokens_for(&self, caller: &Token) -> Result<Vec<Token>> {
-        let mut tokens = self.store.tokens().await?;
-        let own = |token: &Token| token.kind == TokenKind::Personal && token.user == caller.user;
-        tokens.retain(|token| {
-            caller.is_admin() || own(token) && (caller.kind == TokenKind::Session || token.name == caller.name)
-        });
+        let mut tokens = match caller.is_admin() {
+            true => self.store.tokens().await?,
+            false => self.store.tokens_of(&caller.user).await?,
+        };
+        tokens.retain(|token| may_see(caller, token));
         Ok(tokens)
     }
 
     pub async fn revoke_token(&self, caller: &Token, name: &str) -> Result<()> {
         ensure!(
-            self.tokens_for(caller).await?.iter().any(|token| token.name == name),
+            self.store.token_named(name).await?.is_some_and(|token| may_see(caller, &token)),
             Refusal::NotFound(format!("you have no token `{name}`; `benchyard token list` shows them"))
         );
         ensure!(

@@ -148,7 +148,7 @@ impl Pool {
         );
         roles.iter().try_for_each(|role| caller.may_lease(role))?;
         if let Some(name) = &name {
-            let plain = name.len() <= 40
+            let plain = name.len() <= crate::store::MAX_LEASE_NAME
                 && name.starts_with(|c: char| c.is_ascii_alphanumeric())
                 && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
             let like_an_id = name.parse::<BenchId>().is_ok() || name.parse::<LeaseId>().is_ok();

@@ -159,7 +159,8 @@ impl Pool {
         }
         std::fs::create_dir_all(settings.data.join("builds"))?;
         let (snapshots, benches) = store.machines().await?;
-        let has_benches = |snapshot: &&Snapshot| benches.iter().any(|bench| bench.snapshot == snapshot.id);
+        let in_use: std::collections::HashSet<_> = benches.iter().map(|bench| bench.snapshot).collect();
+        let has_benches = |snapshot: &&Snapshot| in_use.contains(&snapshot.id);
         if let Some(Snapshot { provider, .. }) =
             snapshots.iter().filter(has_benches).find(|snapshot| !sites.contains_key(&snapshot.provider))
         {

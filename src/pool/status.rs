@@ -267,10 +267,8 @@ impl Pool {
     /// The log of a role's latest build.
     pub async fn latest_build_log(&self, role: &str) -> Result<PathBuf> {
         self.require_role(role).await?;
-        let (snapshots, _) = self.store.machines().await?;
-        let latest = snapshots
-            .iter()
-            .rfind(|snapshot: &&Snapshot| snapshot.role == role && snapshot.state != SnapshotState::Retired);
+        let builds = self.store.builds_of(role).await?;
+        let latest = builds.iter().find(|build| build.state != SnapshotState::Retired);
         let latest = latest.ok_or_else(|| {
             Refusal::NotFound(format!("role {role} has not been built yet; it is when it is first asked for"))
         })?;

@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
-use sqlx::{query, query_as, query_scalar};
+use sqlx::{AssertSqlSafe, query, query_as, query_scalar};
 
 use super::Store;
-use super::columns::Flag;
+use super::columns::{Flag, placeholders};
 use crate::ids::InstallationId;
 use crate::moment::Moment;
+
+const BATCH: usize = 100;
 
 pub(super) async fn id(connection: &mut sqlx::AnyConnection) -> Result<InstallationId> {
     let first = query("INSERT INTO installation (one, id) VALUES (1, $1) ON CONFLICT DO NOTHING");
@@ -62,12 +64,12 @@ impl Store {
     pub async fn set_valid_roles(&self, commits: &BTreeMap<String, String>) -> Result<()> {
         let mut tx = self.begin().await?;
         query("DELETE FROM roles").execute(&mut *tx).await?;
-        for (name, commit) in commits {
-            query("INSERT INTO roles (name, lab_commit) VALUES ($1, $2)")
-                .bind(name)
-                .bind(commit)
-                .execute(&mut *tx)
-                .await?;
+        for batch in Vec::from_iter(commits).chunks(BATCH) {
+            let insert = format!("INSERT INTO roles (name, lab_commit) VALUES {}", placeholders(batch.len(), 2));
+            let insert = batch
+                .iter()
+                .fold(query(AssertSqlSafe(insert)), |insert, &(name, commit)| insert.bind(name).bind(commit));
+            insert.execute(&mut *tx).await?;
         }
         Ok(tx.commit().await?)
     }

@@ -188,9 +188,7 @@ pub(super) async fn open(store: &Store, tx: &mut Transaction, new: &NewLease, te
     let names: Vec<_> =
         new.name.iter().chain(new.slots.iter().map(|(name, _)| name)).filter(|_| new.name.is_some()).collect();
     for name in names {
-        let namesake = "SELECT 1 FROM leases WHERE state IN ('waiting', 'active') AND id <> $2
-            AND (name = $1 OR id IN (SELECT lease FROM slots WHERE name = $1))";
-        if query(namesake).bind(name).bind(new.id).fetch_optional(&mut **tx).await?.is_some() {
+        if super::names::holder(&mut **tx, name, Some(new.id)).await?.is_some() {
             return Err(NameTaken(name.clone()).into());
         }
     }
@@ -305,6 +303,10 @@ impl Store {
 
     /// The lease that `reference` names: by its id or its bench's, or, the latest, by name.
     pub async fn find_lease(&self, reference: &str) -> Result<Option<Lease>> {
+        let is_id = reference.parse::<LeaseId>().is_ok() || reference.parse::<BenchId>().is_ok();
+        if !is_id && let Some(id) = super::names::holder(&self.readers, reference, None).await? {
+            return self.lease(id).await;
+        }
         match query_scalar(FIND).bind(reference).fetch_optional(&self.readers).await? {
             Some(id) => self.lease(id).await,
             None => Ok(None),

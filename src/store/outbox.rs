@@ -113,8 +113,13 @@ impl Store {
     pub async fn next_messages(&self) -> Result<Vec<(Message, Moment)>> {
         // On the writer, which is free only once the transaction that woke us has ended.
         let holds: Vec<(String, Moment)> = query_as(
-            "SELECT destination, (SELECT MAX(hold_until) FROM outbox WHERE destination = live.destination)
-             FROM (SELECT DISTINCT destination FROM outbox WHERE state = 'waiting') AS live",
+            // DISTINCT would read every waiting message. This steps from one destination to the next.
+            "WITH RECURSIVE live (destination) AS (
+                 SELECT MIN(destination) FROM outbox WHERE state = 'waiting'
+                 UNION ALL SELECT (SELECT MIN(destination) FROM outbox WHERE state = 'waiting' AND destination > live.destination)
+                 FROM live WHERE live.destination IS NOT NULL)
+             SELECT destination, (SELECT MAX(hold_until) FROM outbox WHERE destination = live.destination)
+             FROM live WHERE destination IS NOT NULL",
         )
         .fetch_all(&self.writer)
         .await?;
@@ -195,7 +200,10 @@ impl Store {
     /// Newest first.
     pub async fn messages(&self, only_undelivered: bool, limit: u32) -> Result<Vec<Message>> {
         let select = match only_undelivered {
-            true => "SELECT * FROM outbox WHERE state IN ('waiting', 'failed') ORDER BY position DESC LIMIT $1",
+            true => {
+                "SELECT * FROM outbox WHERE state = 'waiting' UNION ALL SELECT * FROM outbox WHERE state = 'failed'
+                 ORDER BY position DESC LIMIT $1"
+            }
             false => "SELECT * FROM outbox ORDER BY position DESC LIMIT $1",
         };
         Ok(query_as(select).bind(i64::from(limit)).fetch_all(&self.readers).await?)

@@ -11,7 +11,7 @@ use super::{App, Caller, Json, Noted, Reply, Routes};
 use crate::job::token_of;
 use crate::people::{NewToken, TokenWish};
 use crate::pool::Refusal;
-use crate::store::{Holder, LeaseState, Token};
+use crate::store::{Holder, Token};
 
 pub(super) fn routes(all: Routes) -> Routes {
     all.api(Viewer, routes!(create_token))
@@ -69,26 +69,37 @@ pub struct QuotaView {
 /// The quotas, and how much of each is used
 #[utoipa::path(get, path = "/quotas", responses((status = OK, body = Vec<QuotaView>)))]
 async fn list_quotas(State(app): State<App>) -> Reply<Json<Vec<QuotaView>>> {
-    let (quotas, leases) = (app.pool.store.quotas().await?, app.pool.store.live_leases().await?);
+    let (quotas, held) = (app.pool.store.quotas().await?, app.pool.store.leased_by_holder().await?);
     let view = |(holder, benches)| {
-        let active = leases.iter().filter(|lease| lease.state == LeaseState::Active);
-        let held = active.filter(|lease| Holder::both(&lease.owner, &lease.token).contains(&holder));
-        let leased = (holder != Holder::EachUser).then(|| held.map(|lease| lease.slots.len()).sum());
+        let leased = (holder != Holder::EachUser).then(|| held.get(&holder).copied().unwrap_or_default());
         QuotaView { holder, benches, leased }
     };
     Ok(Json(quotas.0.into_iter().map(view).collect()))
+}
+
+/// Whether a stored token, a job or a person who is signed in leases under this name.
+async fn is_known(app: &App, holder: &Holder) -> Reply<bool> {
+    let store = &app.pool.store;
+    let (name, mut tokens) = match holder {
+        Holder::EachUser => return Ok(true),
+        Holder::User(name) => (name, store.tokens_of(name).await?),
+        Holder::Token(name) => (name, Vec::from_iter(store.token_named(name).await?)),
+    };
+    // The tokens of sessions and jobs are not stored. They are called `ACCOUNT:web` and `job:JOB`.
+    let (account, job) = name.split_once(':').unwrap_or((name, ""));
+    tokens.extend(store.account(account).await?.map(Token::from));
+    let roles = app.pool.roles();
+    let jobs = roles.catalog.jobs();
+    tokens.extend(jobs.get(job).into_iter().chain(jobs.values()).flatten().next().map(|job| token_of(job)));
+    Ok(tokens.iter().any(|token| Holder::both(&token.user, &token.name).contains(holder)))
 }
 
 /// Set or remove a quota; no lease ends for it
 #[utoipa::path(put, path = "/quotas", request_body = QuotaWish, responses((status = NO_CONTENT)))]
 async fn set_quota(State(app): State<App>, note: Noted, Json(wish): Json<QuotaWish>) -> Reply<StatusCode> {
     note.add(format_args!("{} to {}", wish.holder, serde_json::json!(wish.benches)));
-    let mut tokens = app.pool.store.tokens().await?;
-    tokens.extend(app.runs.jobs().iter().map(|job| token_of(job)));
-    tokens.extend(app.pool.store.accounts().await?.into_iter().map(Token::from));
-    let known = tokens.iter().any(|token| Holder::both(&token.user, &token.name).contains(&wish.holder));
     // A misspelt name would limit nobody.
-    if !known && wish.holder != Holder::EachUser && wish.benches.is_some() {
+    if wish.benches.is_some() && !is_known(&app, &wish.holder).await? {
         Err(Refusal::NotFound(format!(
             "there is no {}; `benchyard token list` and `benchyard jobs` show the names",
             wish.holder.in_words()

@@ -20,7 +20,7 @@ use crate::job::{Cause, Excerpt, Order, RunFile, RunRequest, StepView, Stretch, 
 use crate::lab::cell_label;
 use crate::moment::Moment;
 use crate::pool::{Refusal, Waiting};
-use crate::results::{Counts, Outcome};
+use crate::results::Counts;
 use crate::store::{Blob, LeaseState, Run, RunFilter, RunState, Slot, Snapshot};
 use crate::units::Span;
 
@@ -308,9 +308,10 @@ async fn tests(
     Path(at): Path<RunPath>,
     Query(filter): Query<TestFilter>,
 ) -> Reply<Json<Vec<TestOutcome>>> {
-    let mut tests = app.runs.tests(at.run).await?;
-    tests.retain(|test| filter.failed != Some(true) || matches!(test.outcome, Outcome::Failed | Outcome::Errored));
-    Ok(Json(tests))
+    Ok(Json(match filter.failed {
+        Some(true) => app.runs.failed_tests(at.run).await?,
+        _ => app.runs.tests(at.run).await?,
+    }))
 }
 
 /// A finished run's tests as one JUnit file

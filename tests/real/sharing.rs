@@ -72,6 +72,13 @@ fn a_token_has_its_users_leases_its_priority_and_its_quota() {
     yard.by("quota token:job:j 0").exits(0);
     yard.by("start j --follow").exits(125).says("the quota of token job:j is 0");
     yard.by("quota token:job:j none").exits(0);
+    for holder in ["user:jobs", "user:qa", "token:admin:web"] {
+        yard.by(&format!("quota {holder} 9")).exits(0);
+        yard.by(&format!("quota {holder} none")).exits(0);
+    }
+    for holder in ["token:job:k", "token:qa:web", "user:admin:web", "token:jobs"] {
+        yard.by(&format!("quota {holder} 9")).exits(1).says("there is no");
+    }
     yard.by("quota 'user:*' 2").exits(0);
     assert_eq!(
         yard.by("quota token:laptop 1 --json").json()[1],

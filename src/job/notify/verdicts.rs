@@ -12,7 +12,7 @@ use crate::ids::RunId;
 use crate::job::{Cause, Order, Runs, Summary};
 use crate::lab::{Cell, Job, NotifyOn};
 use crate::moment::Moment;
-use crate::results::{Counts, Outcome};
+use crate::results::Counts;
 use crate::store::{Run, RunState, Series, Transaction};
 
 const MAX_FAILED_TESTS: usize = 50;
@@ -110,9 +110,7 @@ impl Runs {
     pub(super) async fn report(&self, verdict: &Verdict) -> Result<Report> {
         let run = self.get(verdict.run).await?;
         let (summary, cause) = (Summary::of(&run)?, Cause::of(&run)?.context("it is no job's run")?);
-        let tests =
-            if summary.tests.failed + summary.tests.errored > 0 { self.tests(run.id).await? } else { Vec::new() };
-        let failed = tests.into_iter().filter(|test| matches!(test.outcome, Outcome::Failed | Outcome::Errored));
+        let failed = self.failed_tests(run.id).await?.into_iter();
         let failed = failed.map(|test| FailedTest { suite: test.suite, name: test.name, message: test.more.message });
         let since_last_pass = match verdict.last_pass {
             Some(last_pass) => self.changes(last_pass, &run).await?,

@@ -7,7 +7,7 @@ mod schedule;
 mod schema;
 mod steps;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -238,22 +238,41 @@ pub(super) struct JobFile {
 
 pub type CheckedJob = Result<Arc<Job>, Vec<Problem>>;
 
+/// The jobs in circles, and those that they follow: what stays when each job that none follows is taken away.
+fn near_circles(shelf: &Shelf<JobFile>) -> HashSet<&str> {
+    let upstreams = |name: &str| {
+        let file = shelf.entries.get(name).and_then(|entry| entry.value.as_ref());
+        file.into_iter().flat_map(|file| &file.after).map(|name| name.text.as_str())
+    };
+    let mut followers = HashMap::<&str, usize>::new();
+    shelf.names().flat_map(upstreams).for_each(|upstream| *followers.entry(upstream).or_default() += 1);
+    let mut last: Vec<_> = shelf.names().filter(|name| !followers.contains_key(name)).collect();
+    while let Some(name) = last.pop() {
+        for upstream in upstreams(name) {
+            if *followers.entry(upstream).and_modify(|left| *left -= 1).or_default() == 0 {
+                last.push(upstream);
+            }
+        }
+    }
+    followers.into_iter().filter(|(_, left)| *left > 0).map(|(name, _)| name).collect()
+}
+
 /// Checks what jobs say of each other. A job that follows a broken one is not broken by that.
 pub(super) fn link(shelf: &Shelf<JobFile>) -> BTreeMap<String, CheckedJob> {
     let leads_to = |start: &str, goal: &str| {
-        let (mut open, mut seen) = (vec![start], std::collections::HashSet::new());
+        let (mut open, mut seen) = (vec![start], HashSet::new());
         while let Some(name) = open.pop() {
             let file = shelf.entries.get(name).and_then(|entry| entry.value.as_ref()).filter(|_| seen.insert(name));
             open.extend(file.iter().flat_map(|file| &file.after).map(|name| name.text.as_str()));
         }
         seen.contains(goal)
     };
-    let mut jobs = BTreeMap::new();
+    let (suspects, mut jobs) = (near_circles(shelf), BTreeMap::new());
     for (name, entry) in &shelf.entries {
         let mut problems = entry.problems.clone();
         for upstream in entry.value.iter().flat_map(|file| &file.after) {
             problems.extend(shelf.find(upstream).err());
-            if leads_to(&upstream.text, name) {
+            if suspects.contains(name.as_str()) && leads_to(&upstream.text, name) {
                 let circle = format!("`{}` in turn runs after `{name}`, so they would never end", upstream.text);
                 problems.push(upstream.place.problem(format!("{circle}; remove one `after`")));
             }

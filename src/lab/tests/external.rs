@@ -214,3 +214,27 @@ fn an_unmerged_commit_brings_in_no_new_repository() {
     let naming = mirror.clone().with_hosts(OwnHosts);
     assert_eq!(naming.unmerged_catalog(&refused.commit, &main).unwrap().problems(), []);
 }
+
+#[test]
+fn a_difference_holds_its_own_files_among_those_of_like_names() {
+    let (lab, other) = (TempDir::new().unwrap(), Other::new());
+    let own =
+        ["recipes/a-b/recipe.yaml", "recipes/a/files/deep/x", "recipes/a/recipe.yaml", "roles/a-b.yaml", "roles/a.YmL"];
+    let others = [
+        "recipes/a-c/recipe.yaml",
+        "recipes/a.b/recipe.yaml",
+        "recipes/ab/recipe.yaml",
+        "roles/a-c.yaml",
+        "roles/ab.yml",
+    ];
+    let write = |text| commit(lab.path(), &Vec::from_iter(own.iter().chain(&others).map(|path| (*path, text))));
+    let (first, second) = (write("one\n"), write("two\n"));
+    let mirror = other.mirror(lab.path());
+    mirror.fetch().unwrap();
+    let sources = ["roles/a", "roles/a-b", "recipes/a", "recipes/a-b", "images/none"].map(String::from);
+    for from in [None, Some(first.as_str())] {
+        let files = mirror.difference(from, &second, &sources).unwrap();
+        assert_eq!(Vec::from_iter(files.iter().map(|file| &file.path)), own);
+        assert!(files.iter().all(|file| file.patch.contains("+two") && file.patch.contains("-one") == from.is_some()));
+    }
+}

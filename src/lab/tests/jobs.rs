@@ -99,3 +99,14 @@ fn a_broken_job_does_not_break_its_follower() {
     let catalog = catalog(&[(JOB, "role: ["), ("jobs/next.yaml", &format!("{PLAIN}on: {{ after: tests }}"))]);
     assert!(catalog.jobs()["tests"].is_err() && catalog.jobs()["next"].is_ok());
 }
+
+#[test]
+fn only_the_jobs_in_a_circle_are_broken_by_it() {
+    let links = [("first", ""), ("a", "first, c"), ("b", "a, a"), ("c", "b"), ("last", "c, first"), ("apart", "first")];
+    let files = links.map(|(job, after)| {
+        (format!("jobs/{job}.yaml"), format!("role: web\nsteps: [run: 'true']\non: {{ after: [{after}] }}"))
+    });
+    let lab = catalog(&files.each_ref().map(|(path, text)| (path.as_str(), text.as_str())));
+    let broken: Vec<_> = lab.jobs().iter().filter(|(_, job)| job.is_err()).map(|(name, _)| name).collect();
+    assert_eq!(broken, ["a", "b", "c"], "{:#?}", problems(&lab));
+}

@@ -189,3 +189,18 @@ fn endless_expressions_leave_the_stack_alone() {
         }
     }
 }
+
+#[test]
+fn a_name_is_guessed_for_every_role_that_lacks_it_but_only_so_many_names_are() {
+    let guessed = |missing: fn(usize) -> String| {
+        let role = |role| (format!("roles/r{role}.yaml"), format!("image: debian\nrecipes: [{}]", missing(role)));
+        let files: Vec<_> =
+            (0..300).map(role).chain([("recipes/database-server/recipe.yaml".into(), String::new())]).collect();
+        let found =
+            problems(&catalog(&Vec::from_iter(files.iter().map(|(path, text)| (path.as_str(), text.as_str())))));
+        assert_eq!(found.len(), 300);
+        found.iter().filter(|problem| problem.contains("did you mean `database-server`?")).count()
+    };
+    assert_eq!(guessed(|_| "database-servr".into()), 300);
+    assert_eq!(guessed(|role| format!("database-server{role}")), 200);
+}

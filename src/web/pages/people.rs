@@ -22,8 +22,8 @@ struct Own {
 
 pub async fn account(State(app): State<App>, page: Page, visitor: Visitor) -> Reply<Response> {
     let (account, mut tokens) =
-        (app.people.account(&page.caller.user).await?, app.people.tokens_for(&page.caller).await?);
-    tokens.retain(|token| token.kind == TokenKind::Personal && token.user == account.name);
+        (app.people.account(&page.caller.user).await?, app.pool.store.tokens_of(&page.caller.user).await?);
+    tokens.retain(|token| token.kind == TokenKind::Personal);
     render(Own { page, account, tokens, home: visitor.home(&app), sends_mail: app.pool.settings.smtp.is_some() })
 }
 
