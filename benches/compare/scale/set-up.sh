@@ -7,6 +7,7 @@ mkdir -p lab/images lab/roles lab/jobs upload
 cat >benchyard.yaml <<END
 listen: 127.0.0.1:$2
 lab: { url: $PWD/lab, poll: 1h }
+public_url: http://127.0.0.1:$2
 public_badges: [quick]
 notify:
   hook: { kind: webhook, url: "http://$3/", secret: { file: $PWD/hook.key } }
