@@ -257,6 +257,10 @@ impl Store {
 
     /// The lease that `reference` names: by its id or its bench's, or, the latest, by name.
     pub async fn find_lease(&self, reference: &str) -> Result<Option<Lease>> {
+        let is_id = reference.parse::<LeaseId>().is_ok() || reference.parse::<BenchId>().is_ok();
+        if !is_id && let Some(id) = super::names::holder(&self.readers, reference, None).await? {
+            return self.lease(id).await;
+        }
         match query_scalar(FIND).bind(reference).fetch_optional(&self.readers).await? {
             Some(id) => self.lease(id).await,
             None => Ok(None),

@@ -95,11 +95,9 @@ async fn insert(tx: &mut Transaction, leases: &[Lease]) -> Result<()> {
 /// Leases and benches are found by the same names.
 async fn check_names(tx: &mut Transaction, lease: &Lease) -> Result<()> {
     let Some(name) = &lease.name else { return Ok(()) };
-    let namesake = "SELECT 1 FROM leases WHERE state || '' IN ('waiting', 'active') AND id <> $2
-        AND id IN (SELECT id FROM leases WHERE name = $1 UNION ALL SELECT lease FROM slots WHERE name = $1)";
     let others: Vec<_> = lease.slots.iter().map(|slot| &slot.name).filter(|other| *other != name).collect();
     for name in [name].into_iter().chain(others) {
-        let found = query(namesake).bind(name).bind(lease.id).fetch_optional(&mut **tx).await?;
+        let found = super::names::holder(&mut **tx, name, Some(lease.id)).await?;
         ensure!(found.is_none(), NameTaken(name.clone()));
     }
     Ok(())

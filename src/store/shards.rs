@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use sqlx::{AssertSqlSafe, query, query_as, query_scalar};
 
 use super::columns::{placeholders, text};
-use super::hand_over::TermsOf;
+use super::stock::TermsOf;
 use super::{NewLease, Run, Store, Transaction, job_runs, leases};
 use crate::ids::{BenchId, RunId, SnapshotId};
 use crate::moment::Moment;
@@ -44,7 +44,7 @@ impl Store {
 
     async fn insert_shards(&self, tx: &mut Transaction, shards: &[(Run, NewLease)], terms: TermsOf<'_>) -> Result<()> {
         for (shard, lease) in shards {
-            leases::open(self, tx, lease, terms).await?;
+            self.open_within(tx, lease, terms).await?;
             self.insert_run(tx, shard).await?;
         }
         Ok(())
