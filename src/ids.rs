@@ -100,6 +100,39 @@ id!(ProcessId, "process", "p-");
 id!(MessageId, "message", "m-");
 id!(ServerId, "server", "");
 
+/// One of the times that a snapshot's build freezes its machine. It starts the names of the parts that this makes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FreezeId {
+    pub snapshot: SnapshotId,
+    pub number: u32,
+}
+
+impl From<SnapshotId> for FreezeId {
+    fn from(snapshot: SnapshotId) -> FreezeId {
+        FreezeId { snapshot, number: 0 }
+    }
+}
+
+impl fmt::Display for FreezeId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.number {
+            0 => write!(f, "{}", self.snapshot),
+            number => write!(f, "{}.{number}", self.snapshot),
+        }
+    }
+}
+
+impl FromStr for FreezeId {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<FreezeId> {
+        let (snapshot, number) = text.split_once('.').unwrap_or((text, "0"));
+        Ok(FreezeId { snapshot: snapshot.parse()?, number: number.parse()? })
+    }
+}
+
+serde_as_text!(FreezeId);
+
 impl LeaseId {
     /// Ends the names of the benches of a lease that has no name.
     pub fn suffix(self) -> String {

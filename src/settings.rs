@@ -50,6 +50,8 @@ pub struct Settings {
     pub images: Images,
     pub repositories: repositories::Repositories,
     pub retention: Retention,
+    /// How long recipes must have taken for a build to keep a layer. Default: see `pool::layers`.
+    pub layer_after: Option<Span>,
     pub storage: Option<Storage>,
     pub secrets: BTreeMap<String, RoleSecret>,
     pub leases: Leases,
@@ -78,6 +80,7 @@ impl Default for Settings {
             images: Images::default(),
             repositories: Default::default(),
             retention: Default::default(),
+            layer_after: None,
             storage: None,
             secrets: BTreeMap::new(),
             leases: Leases::default(),

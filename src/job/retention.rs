@@ -32,6 +32,7 @@ impl Runs {
                 self.expire_caches().await,
                 self.forget().await,
                 self.pool.expire_snapshots(&mut sizes).await,
+                self.pool.expire_layers().await,
             ];
             for error in outcomes.into_iter().filter_map(Result::err) {
                 warn!("cannot apply `retention`: {error:#}");

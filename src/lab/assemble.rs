@@ -147,6 +147,7 @@ pub fn role(
         boot_timeout: file.boot_timeout,
         pool: if variant.is_plain() { file.pool } else { PoolSize { warm: 0, auto: None, ..file.pool } },
         snapshot: file.snapshot,
+        layers: file.layers,
         rebuild_every: file.rebuild_every,
     }))
 }

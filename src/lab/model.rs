@@ -139,6 +139,7 @@ pub struct Role {
     pub boot_timeout: Duration,
     pub pool: PoolSize,
     pub snapshot: bool,
+    pub layers: bool,
     pub rebuild_every: Option<Duration>,
 }
 

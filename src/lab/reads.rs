@@ -3,6 +3,8 @@
 //! minijinja's `undeclared_variables` overlooks `x[1:]`, `{% set x = x %}` and the arguments of
 //! filter blocks. An attribute overlooked here would change without a new version.
 
+use super::{Step, Template};
+
 /// A dotted path such as `nginx.port`, and its byte offset in the source.
 pub struct Read<'a> {
     pub path: &'a str,
@@ -28,6 +30,12 @@ pub fn of_expression(source: &str) -> Vec<Read<'_>> {
 
 pub fn of_template(source: &str) -> Vec<Read<'_>> {
     scan_template(source).reads
+}
+
+/// For its `when`, and for each of its templates.
+pub fn of_step(step: &Step) -> impl Iterator<Item = (&Template, Vec<Read<'_>>)> {
+    let in_when = step.when.iter().map(|when| (&when.0, of_expression(&when.0.source)));
+    in_when.chain(step.templates().into_iter().map(|text| (text, of_template(&text.source))))
 }
 
 pub fn scan_expression(source: &str) -> Scan<'_> {

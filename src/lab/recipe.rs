@@ -70,9 +70,7 @@ fn join(name: &str, documents: &[Fields<'_>], mut folder: Folder<'_>) -> Option<
 
     let mut paths = BTreeSet::new();
     for step in &steps {
-        let in_when = step.when.iter().map(|when| (&when.0, reads::of_expression(&when.0.source)));
-        let in_rest = step.templates().into_iter().map(|text| (text, reads::of_template(&text.source)));
-        for (template, found) in in_when.chain(in_rest) {
+        for (template, found) in reads::of_step(step) {
             dry_run::check_reserved(template, &found, &step.secrets, report);
             paths.extend(found.iter().map(|read| read.path.to_owned()));
         }

@@ -24,6 +24,7 @@ pub const KEYS: &[&str] = &[
     "boot_timeout",
     "pool",
     "snapshot",
+    "layers",
     "rebuild_every",
 ];
 pub const SIZE_KEYS: &[&str] = &["cpus", "memory", "disk"];
@@ -50,6 +51,7 @@ pub struct RoleFile {
     pub boot_timeout: Duration,
     pub pool: PoolSize,
     pub snapshot: bool,
+    pub layers: bool,
     pub rebuild_every: Option<Duration>,
 }
 
@@ -76,6 +78,7 @@ pub fn read(root: Field<'_>) -> Option<RoleFile> {
         boot_timeout: timeout("boot_timeout", 5),
         pool: fields.read("pool", pool).unwrap_or(DEFAULT_POOL),
         snapshot: fields.read("snapshot", Field::boolean).unwrap_or(true),
+        layers: fields.read("layers", Field::boolean).unwrap_or(true),
         rebuild_every: fields.read("rebuild_every", |field| Some(field.at_least(Span(Duration::from_secs(1)))?.0)),
     })
 }

@@ -161,6 +161,7 @@ fn role() -> Schema {
         "boot_timeout": unit::<Span>("How long booting may take; 5m by default."),
         "pool": object(pool, &[]),
         "snapshot": flag("Whether benches are cloned from a snapshot; true by default."),
+        "layers": flag("Whether a build keeps and reuses the results of its first recipes; true by default."),
         "rebuild_every": unit::<Span>("Rebuilds the snapshot at this age."),
     });
     object(properties, &["image"])

@@ -10,7 +10,7 @@ use super::{ContainerImage, Download, Image, ImageSource, Step};
 
 pub type Hash = [u8; 32];
 
-fn hash(value: &impl Serialize) -> Hash {
+pub fn hash(value: &impl Serialize) -> Hash {
     let mut hasher = Sha256::new();
     serde_json::to_writer(&mut hasher, value).expect("the model has only strings as keys");
     hasher.finalize().into()

@@ -59,6 +59,7 @@ impl Pool {
     ) -> Result<Guest> {
         work.progress.begin(match machine.origin.holds {
             Holds::Image => "booting the image",
+            _ if machine.becomes.is_some() => "starting from the layer",
             Holds::Files | Holds::Memory => "cloning the snapshot",
         });
         ensure!(!work.cancel.is_cancelled(), Cancelled);
@@ -75,7 +76,7 @@ impl Pool {
             guest.renew(identity::fresh(&machine.hostname, site.provider.kind())?),
         );
         work.unless_cancelled(async { Ok(renewal.await.context("its agent does not answer")??) }).await?;
-        if machine.origin.holds == Holds::Memory && !self.is_awaited(&role.name) {
+        if machine.origin.holds == Holds::Memory && machine.becomes.is_none() && !self.is_awaited(&role.name) {
             // A clone's first command pays for its page faults, and an emulated one's for translating the kernel too.
             let spec = Spec { argv: vec!["true".into()], ..Spec::default() };
             let rehearsal = tokio::time::timeout(role.boot_timeout, guest.execute(spec, |_| {}));

@@ -3,23 +3,22 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
-use benchyard_agent::protocol::SET_UP;
-
+use anyhow::Result;
 use tracing::{info, warn};
 
 use super::boot::{Cancelled, machine};
+use super::build::Build;
+use super::layers::Layering;
 use super::links::IDLE_PATIENCE;
 use super::plan::CLONE_ATTEMPTS;
 use super::site::{in_time, origin_of};
-use super::{Pool, Site, Work, back_off};
+use super::{Pool, Work, back_off};
 use crate::guest::Guest;
 use crate::ids::BenchId;
-use crate::lab::{Network, Role};
+use crate::lab::Network;
 use crate::moment::Moment;
 use crate::progress::StepOutcome;
-
-use crate::provider::{Holds, Machine, MachineKind};
+use crate::provider::Holds;
 use crate::recipe::{self, Applier};
 use crate::store::{BenchState, Snapshot, SnapshotState, is_outage};
 use crate::units::Span;
@@ -42,80 +41,6 @@ impl Pool {
         self.store.move_bench(bench, BenchState::Building, BenchState::Destroying).await.map(drop)
     }
 
-    async fn try_build(self: &Arc<Self>, bench: BenchId, snapshot: &Snapshot, work: &Work) -> Result<()> {
-        let (site, role) = (self.site(&snapshot.provider)?, self.lab.role_of(snapshot).await?);
-        work.progress.begin_step(format_args!("preparing image {}", role.image.name), None);
-        let preparing = site.preparing.read().await;
-        let prepare =
-            tokio::time::timeout(Duration::from_secs(2 * 3600), site.provider.prepare(&role.image, &work.progress));
-        let prepared = work.unless_cancelled(async { prepare.await.context("it took over two hours")? }).await;
-        let origin = prepared.with_context(|| format!("cannot prepare image {}", role.image.name))?;
-        self.store.set_origin(snapshot.id, &serde_json::to_string(&origin)?).await?;
-        drop(preparing);
-        if !role.snapshot || site.provider.freezes() == Holds::Image {
-            return Ok(());
-        }
-        let machine = Machine { becomes: Some(snapshot.id), ..machine(bench, &role, origin) };
-        let guest = self.start(site, &machine, &role, work).await?;
-        let guest = self.apply(site, &machine, &role, guest, snapshot, work).await?;
-        work.unless_cancelled(async {
-            let applier = Applier::new(&guest, &role, site.provider.kind(), &self.settings, &work.progress).await?;
-            work.progress.begin("freezing the snapshot");
-            if site.provider.freezes() == Holds::Files {
-                applier.stop_services().await?;
-            }
-            // In a container this would flush the whole host, which reads the same cache anyway.
-            if site.provider.kind() == MachineKind::Vm {
-                in_time("flush the guest's disk", async { Ok(guest.sync().await?) }).await?;
-            }
-            Ok(())
-        })
-        .await?;
-        self.links.close(bench);
-        if site.provider.freezes() == Holds::Memory {
-            // Lets the agent go back to listening; if it hasn't, each clone needs a second greeting.
-            tokio::time::sleep(Duration::from_millis(300)).await;
-        }
-        let frozen = in_time("freeze the machine", site.provider.freeze(&machine))
-            .await
-            .context("cannot freeze the snapshot")?;
-        self.store.set_origin(snapshot.id, &serde_json::to_string(&frozen)?).await
-    }
-
-    /// Applies the recipes, rebooting where they say so. Returns the last connection.
-    async fn apply(
-        self: &Arc<Self>,
-        site: &Site,
-        machine: &Machine,
-        role: &Role,
-        mut guest: Guest,
-        snapshot: &Snapshot,
-        work: &Work,
-    ) -> Result<Guest> {
-        let mut done = 0;
-        loop {
-            let steps = async {
-                let applier = Applier::new(&guest, role, site.provider.kind(), &self.settings, &work.progress).await?;
-                if done > 0 {
-                    applier.resume_services().await?;
-                }
-                let reboot = applier.build(done).await?;
-                if reboot.is_none() {
-                    self.store.set_packages(snapshot.id, &applier.packages().await?).await?;
-                }
-                Ok(reboot)
-            };
-            let Some(reached) = work.unless_cancelled(steps).await? else { return Ok(guest) };
-            if let Some(why) = site.provider.cannot_stop() {
-                bail!("a `reboot` step can't run on {}, because {why}; give the role `runs_on: [vm]`", site.name);
-            }
-            self.shut_down(site, machine.bench, role, work).await?;
-            in_time("start the machine", site.provider.start(machine)).await?;
-            (guest, done) = (self.await_boot(site, machine, role, true, work).await?, reached);
-            guest.put_file(SET_UP, b"", Default::default()).await?;
-        }
-    }
-
     /// Makes a bench from a snapshot, and offers it once it is ready.
     pub(super) async fn make(self: &Arc<Self>, bench: BenchId, snapshot: &Snapshot, work: &Work) -> Result<()> {
         let started = Instant::now();
@@ -124,6 +49,10 @@ impl Pool {
                 work.progress.end_step(StepOutcome::Changed);
                 if snapshot.state == SnapshotState::Trial {
                     work.progress.log("the first bench is ready; this version now serves");
+                    // It has passed without layers where an attempt with them may have failed.
+                    if snapshot.failures > 0 {
+                        self.store.start_afresh(&snapshot.role, &snapshot.provider).await?;
+                    }
                 }
                 self.offer(bench, &guest, self.store.bench_ready(bench, snapshot)).await?;
                 info!(%bench, role = snapshot.role, version = snapshot.version, took = ?started.elapsed(), "warm");
@@ -144,7 +73,8 @@ impl Pool {
         let machine = machine(bench, &role, origin_of(snapshot)?);
         let mut guest = self.start(site, &machine, &role, work).await?;
         if machine.origin.holds == Holds::Image {
-            guest = self.apply(site, &machine, &role, guest, snapshot, work).await?;
+            let build = Build { pool: self, site, snapshot, role: &role, work };
+            guest = build.apply(&machine, guest, &mut Layering::default()).await?.0;
         }
         if machine.origin.holds == Holds::Memory && !recipe::has_work_after_resume(&role) {
             return Ok(guest);
@@ -152,7 +82,7 @@ impl Pool {
         work.unless_cancelled(async {
             let applier = Applier::new(&guest, &role, site.provider.kind(), &self.settings, &work.progress).await?;
             if machine.origin.holds == Holds::Files {
-                applier.start_services().await?;
+                applier.start_services(usize::MAX).await?;
             }
             applier.finish_clone().await
         })

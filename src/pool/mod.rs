@@ -4,12 +4,14 @@
 mod ahead;
 mod boot;
 mod broken;
+mod build;
 mod build_logs;
 mod clock;
 mod demand;
 mod expiry;
 mod history;
 mod identity;
+mod layers;
 mod lease;
 mod links;
 mod make;

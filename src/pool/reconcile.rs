@@ -167,6 +167,7 @@ impl Pool {
                     error: None,
                     failures,
                     retry_at: Moment::default(),
+                    applied_at: None,
                     created_at: Moment::now(),
                 };
                 let builder = BenchId::random();

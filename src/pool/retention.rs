@@ -1,4 +1,4 @@
-//! Gives up the snapshots that nobody uses. A role's next lease then builds it anew.
+//! Gives up the snapshots and layers that nobody uses. They are built anew when they are next needed.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -6,29 +6,68 @@ use std::collections::hash_map::Entry;
 use anyhow::Result;
 use tracing::info;
 
-use super::site::{in_time, origin_of};
+use super::site::{in_time, origin_of, parts_of};
 use super::{Pool, Site};
 use crate::ids::SnapshotId;
 use crate::moment::Moment;
 use crate::provider::{Owner, Part};
 use crate::settings::Unused;
-use crate::store::{Snapshot, SnapshotState};
+use crate::store::{Layer, Snapshot, SnapshotState};
 
 /// Snapshots are immutable, so each is measured once.
 pub type SnapshotSizes = HashMap<SnapshotId, u64>;
 
-async fn measure(site: &Site, snapshot: &Snapshot) -> Result<u64> {
+async fn measure(site: &Site, parts: Vec<String>) -> Result<u64> {
     let mut size = 0;
-    for name in origin_of(snapshot)?.parts {
-        let part = Part { name };
-        if part.owner() == Owner::Snapshot(snapshot.id) {
-            size += in_time("measure a snapshot", site.provider.size(&part)).await?;
-        }
+    for part in parts.into_iter().map(|name| Part { name }).filter(|part| part.owner() != Owner::Shared) {
+        size += in_time("measure a snapshot", site.provider.size(&part)).await?;
     }
     Ok(size)
 }
 
+/// Without those of the layers below it.
+fn own_parts(layer: &Layer) -> Result<Vec<String>> {
+    let id = layer.id.to_string();
+    Ok(parts_of(&[], [layer])?.into_iter().filter(|part| part.starts_with(&id)).collect())
+}
+
 impl Pool {
+    /// Applies `retention.layers` on each provider that answers. A layer is in use while a snapshot is built on it.
+    pub async fn expire_layers(&self) -> Result<()> {
+        let layers = self.store.layers().await?;
+        if layers.is_empty() {
+            return Ok(());
+        }
+        let (snapshots, benches) = self.store.machines().await?;
+        for site in self.sites.values().filter(|site| site.health().is_ok()) {
+            let (built_on, mut unused) = (parts_of(&site.in_use(&snapshots, &benches), [])?, Vec::new());
+            for layer in layers.iter().filter(|layer| layer.provider == site.name) {
+                let parts = own_parts(layer)?;
+                let in_use = parts.iter().any(|part| built_on.contains(part));
+                let size = match layer.size {
+                    Some(size) => size as u64,
+                    None => {
+                        // One that is missing must not keep the rest from expiring.
+                        let measured = measure(site, parts).await;
+                        if let Ok(size) = measured {
+                            self.store.set_layer_size(layer.id, size).await?;
+                        }
+                        measured.unwrap_or_default()
+                    }
+                };
+                let unused_for = if in_use { Default::default() } else { Moment::now().since(layer.used_at) };
+                unused.push(Unused { what: layer, unused_for, size });
+            }
+            let total = unused.iter().map(|layer| layer.size).sum();
+            for layer in self.settings.retention.layers.excess(unused, total) {
+                info!(role = layer.role, provider = site.name, "removing a layer (`retention.layers`)");
+                self.store.forget_layer(layer.id).await?;
+                site.sweep_soon.notify_one();
+            }
+        }
+        Ok(())
+    }
+
     /// Applies `retention.snapshots` on each provider that answers.
     pub async fn expire_snapshots(&self, sizes: &mut SnapshotSizes) -> Result<()> {
         let idle: HashMap<_, _> = self.store.idle_snapshots().await?.into_iter().collect();
@@ -43,7 +82,7 @@ impl Pool {
             for snapshot in snapshots.iter().filter(|snapshot| snapshot.provider == site.name) {
                 let size = match sizes.entry(snapshot.id) {
                     Entry::Occupied(known) => *known.get(),
-                    Entry::Vacant(unknown) => *unknown.insert(measure(site, snapshot).await?),
+                    Entry::Vacant(unknown) => *unknown.insert(measure(site, origin_of(snapshot)?.parts).await?),
                 };
                 total += size;
                 let unused_for = idle.get(&snapshot.id).map(|&used_at| Moment::now().since(used_at));

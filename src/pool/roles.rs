@@ -269,10 +269,13 @@ impl Pool {
         explained.map_err(|broken| Refusal::Invalid(broken.to_string()).into())
     }
 
-    /// Builds a role anew, while its present snapshot keeps serving.
+    /// Builds a role anew from its image, while its present snapshot keeps serving.
     pub async fn rebuild(&self, role: &str) -> Result<()> {
         _ = self.fetch_lab().await;
         self.require_role(role).await?;
+        for provider in self.sites.keys() {
+            self.store.start_afresh(role, provider).await?;
+        }
         self.store.mark_stale(role).await?;
         self.wake();
         Ok(())

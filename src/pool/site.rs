@@ -13,7 +13,7 @@ use tracing::{info, warn};
 use super::{Pool, Refusal};
 use crate::ids::BenchId;
 use crate::provider::{Inspection, Inventory, Origin, Owner, Part, Provider, remove_file};
-use crate::store::{Bench, Snapshot, SnapshotState};
+use crate::store::{Bench, Layer, Snapshot, SnapshotState};
 
 /// No call to a provider is waited for longer, unless it builds an image.
 pub const DEADLINE: Duration = Duration::from_secs(300);
@@ -89,7 +89,7 @@ impl Site {
             || !matches!(tokio::time::timeout(PROBE_PATIENCE, self.provider.probe()).await, Ok(Ok(())))
     }
 
-    fn in_use<'a>(&self, snapshots: &'a [Snapshot], benches: &[Bench]) -> Vec<&'a Snapshot> {
+    pub(super) fn in_use<'a>(&self, snapshots: &'a [Snapshot], benches: &[Bench]) -> Vec<&'a Snapshot> {
         let pinned: HashSet<_> = benches.iter().map(|bench| bench.snapshot).collect();
         let in_use = |snapshot: &&Snapshot| {
             pinned.contains(&snapshot.id) || !matches!(snapshot.state, SnapshotState::Failed | SnapshotState::Retired)
@@ -108,10 +108,21 @@ impl Site {
     }
 }
 
-fn unused_images<'a>(parts: &'a [Part], used: &[&Snapshot]) -> Result<Vec<&'a Part>> {
-    let origins = used.iter().filter(|snapshot| snapshot.origin.is_some()).map(|snapshot| origin_of(snapshot));
-    let needed: HashSet<_> = origins.collect::<Result<Vec<_>>>()?.into_iter().flat_map(|origin| origin.parts).collect();
-    Ok(parts.iter().filter(|part| part.owner() == Owner::Shared && !needed.contains(&part.name)).collect())
+fn unused_images<'a>(parts: &'a [Part], needed: &HashSet<String>) -> Vec<&'a Part> {
+    parts.iter().filter(|part| part.owner() == Owner::Shared && !needed.contains(&part.name)).collect()
+}
+
+/// The names of the parts that these are made of.
+pub fn parts_of<'a>(
+    snapshots: &[&'a Snapshot],
+    layers: impl IntoIterator<Item = &'a Layer>,
+) -> Result<HashSet<String>> {
+    let of_snapshots = snapshots.iter().filter_map(|snapshot| snapshot.origin.as_ref());
+    let mut parts = HashSet::new();
+    for origin in of_snapshots.chain(layers.into_iter().map(|layer| &layer.origin)) {
+        parts.extend(serde_json::from_str::<Origin>(origin)?.parts);
+    }
+    Ok(parts)
 }
 
 pub fn origin_of(snapshot: &Snapshot) -> Result<Origin> {
@@ -243,11 +254,13 @@ impl Pool {
         let inventory = in_time("list its machines", site.provider.list()).await?;
         let logs: Vec<_> = std::fs::read_dir(self.settings.data.join("builds"))?.collect::<Result<_, _>>()?;
         let ahead = site.ahead.machines();
-        let (snapshots, benches) = self.store.machines().await?;
+        let (snapshots, benches, needed) = self.needed_on(site).await?;
         let mut known: HashSet<_> = benches.iter().map(|bench| bench.id).chain(ahead).collect();
         let strays = self.find_strays(site, &inventory, &known).await?;
         known.extend(&strays);
-        let used = site.in_use(&snapshots, &benches);
+        // The origin of one that is built names all that it needs.
+        let mut open = site.in_use(&snapshots, &benches);
+        open.retain(|snapshot| !matches!(snapshot.state, SnapshotState::Trial | SnapshotState::Serving));
 
         let mut failure = None;
         for &bench in inventory.machines.iter().filter(|bench| !known.contains(bench)) {
@@ -257,12 +270,14 @@ impl Pool {
         let leaked = inventory.parts.iter().filter(|part| match part.owner() {
             Owner::Bench(bench) => !known.contains(&bench),
             // Nothing says what a stray is made from.
-            Owner::Snapshot(id) => strays.is_empty() && used.iter().all(|snapshot| snapshot.id != id),
+            Owner::Snapshot(id) => {
+                strays.is_empty() && !needed.contains(&part.name) && open.iter().all(|snapshot| snapshot.id != id)
+            }
             Owner::Shared => false,
         });
         failure = failure.or(site.remove_all(leaked.collect()).await.err());
         // What is built on an image goes before the image.
-        if strays.is_empty() && !unused_images(&inventory.parts, &used)?.is_empty() {
+        if strays.is_empty() && !unused_images(&inventory.parts, &needed).is_empty() {
             failure = failure.or(self.sweep_images(site, &inventory.parts).await.err());
         }
         let logged = self.wanted_logs(&snapshots).await?;
@@ -274,7 +289,17 @@ impl Pool {
     /// Apart from the rest of the sweep, because every build on the provider waits for it.
     async fn sweep_images(&self, site: &Site, parts: &[Part]) -> Result<()> {
         let Ok(_alone) = site.preparing.try_write() else { return Ok(()) };
+        site.remove_all(unused_images(parts, &self.needed_on(site).await?.2)).await
+    }
+
+    /// All snapshots and benches, and the parts that the provider must keep. A build takes parts over
+    /// from a layer and hands parts over to one, so the layers are read both before and after.
+    async fn needed_on(&self, site: &Site) -> Result<(Vec<Snapshot>, Vec<Bench>, HashSet<String>)> {
+        let before = self.store.layers().await?;
         let (snapshots, benches) = self.store.machines().await?;
-        site.remove_all(unused_images(parts, &site.in_use(&snapshots, &benches))?).await
+        let after = self.store.layers().await?;
+        let layers = before.iter().chain(&after).filter(|layer| layer.provider == site.name);
+        let needed = parts_of(&site.in_use(&snapshots, &benches), layers)?;
+        Ok((snapshots, benches, needed))
     }
 }

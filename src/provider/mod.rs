@@ -21,7 +21,7 @@ use benchyard_agent::protocol::Card;
 use serde::{Deserialize, Serialize};
 
 use crate::guest::Channel;
-use crate::ids::{BenchId, InstallationId, LeaseId, SnapshotId};
+use crate::ids::{BenchId, FreezeId, InstallationId, LeaseId, SnapshotId};
 use crate::lab::{Image, ImageSource, Network, Size};
 use crate::progress::Progress;
 use crate::settings::{self, ProviderKind, Settings};
@@ -140,8 +140,8 @@ pub struct Machine {
     pub size: Size,
     pub network: Network,
     pub origin: Origin,
-    /// The snapshot that it will be frozen into.
-    pub becomes: Option<SnapshotId>,
+    /// The snapshot or layer that it will be frozen into.
+    pub becomes: Option<FreezeId>,
 }
 
 /// Something that a provider stores for this installation: a disk, a memory file, an image.
@@ -274,7 +274,7 @@ pub trait Provider: Send + Sync {
     /// What `freeze` keeps here; with [`Holds::Image`] there are no snapshots.
     fn freezes(&self) -> Holds;
 
-    /// Turns a machine into the snapshot that it `becomes`. It is good only for `destroy` then.
+    /// Turns a machine into what it `becomes`, on top of its origin. It is good only for `destroy` then.
     async fn freeze(&self, machine: &Machine) -> Result<Origin>;
 
     /// Removes a machine and its own parts. One that is gone already is no error.

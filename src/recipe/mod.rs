@@ -8,6 +8,7 @@ mod service;
 mod step;
 mod unit;
 mod user;
+mod volatile;
 
 use std::time::Duration;
 
@@ -23,6 +24,7 @@ use crate::units::Span;
 use command::Shell;
 pub use package::{installed, package_process};
 use service::Service;
+pub use volatile::Volatile;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Outcome {
@@ -37,12 +39,23 @@ impl Outcome {
     }
 }
 
+/// Where [`Applier::build`] has left off.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Halt {
+    End,
+    /// For the caller to reboot and go on.
+    Reboot,
+    /// At the end of a recipe, as the caller asked.
+    Pause,
+}
+
 /// One role being applied to one bench.
 pub struct Applier<'a> {
     guest: &'a Guest,
     role: &'a Role,
     settings: &'a Settings,
     progress: &'a Progress,
+    facts: Facts,
     scope: Scope,
     systemd: bool,
     /// Whether the package index was fetched by an earlier step.
@@ -107,21 +120,28 @@ impl<'a> Applier<'a> {
             settings,
             progress,
             scope: Scope::new(role, &facts),
+            facts,
             systemd: found.systemd,
             refreshed: false.into(),
         })
     }
 
-    /// The steps that a snapshot holds, but for the first `done`. At a `reboot` step it returns how
-    /// many are done, for the caller to reboot and go on.
-    pub async fn build(&self, done: usize) -> Result<Option<usize>> {
-        let started = Instant::now();
-        let (count, reboots) = self.apply(|step| !step.each_bench, done).await?;
+    /// All but the host name, as the steps see them.
+    pub fn lasting_facts(&self) -> String {
+        let Facts { os, os_version, arch, kernel, init, .. } = &self.facts;
+        format!("{os} {os_version} {arch} {kernel} init={init}")
+    }
+
+    /// The steps that a snapshot holds, but for the first `done`. Returns how many are done then.
+    /// `pauses` is asked with that number after each recipe that has steps after it.
+    pub async fn build(&self, done: usize, pauses: impl Fn(usize) -> bool) -> Result<(usize, Halt)> {
+        let (started, all) = (Instant::now(), steps(self.role).filter(|step| !step.each_bench).count());
+        let (count, halt) = self.apply(|step| !step.each_bench, done, |done| done < all && pauses(done)).await?;
         self.progress.end_step(StepOutcome::Changed);
         let plural = if count == 1 { "" } else { "s" };
         self.progress.log(format_args!("applied {count} step{plural} in {:.3}s", started.elapsed().as_secs_f64()));
-        if reboots {
-            return Ok(Some(done + count));
+        if halt != Halt::End {
+            return Ok((done + count, halt));
         }
         // Only now, because a service may need what a later step sets up.
         for (step, service) in self.services(is_frozen_service)? {
@@ -130,26 +150,35 @@ impl<'a> Applier<'a> {
                 .await
                 .with_context(|| format!("step `service {}` at {} failed", service.name, step.place))?;
         }
-        Ok(None)
+        Ok((all, halt))
     }
 
     /// The chosen steps' services that apply to this bench.
     fn services(&self, chosen: impl Fn(&Step) -> bool) -> Result<Vec<(&'a Step, Service<'a>)>> {
+        self.services_of(steps(self.role).filter(|step| chosen(step)))
+    }
+
+    fn services_of(&self, steps: impl Iterator<Item = &'a Step>) -> Result<Vec<(&'a Step, Service<'a>)>> {
         let with_service = |step| Ok(self.service_of(step)?.map(|service| (step, service)));
-        steps(self.role).filter(|step| chosen(step)).map(with_service).filter_map(Result::transpose).collect()
+        steps.map(with_service).filter_map(Result::transpose).collect()
+    }
+
+    /// Those of the first `done` steps that a snapshot holds.
+    fn first_services(&self, done: usize) -> Result<Vec<(&'a Step, Service<'a>)>> {
+        self.services_of(steps(self.role).filter(|step| !step.each_bench).take(done))
     }
 
     /// For a snapshot that will keep only files: they are whole once no service writes to them.
-    pub async fn stop_services(&self) -> Result<()> {
-        for (_, service) in self.services(is_frozen_service)?.iter().rev() {
+    pub async fn stop_services(&self, done: usize) -> Result<()> {
+        for (_, service) in self.first_services(done)?.iter().rev() {
             service.stop().await.with_context(|| format!("cannot stop service {}", service.name))?;
         }
         Ok(())
     }
 
-    /// For a clone of a snapshot that kept only files.
-    pub async fn start_services(&self) -> Result<()> {
-        for (step, service) in self.services(is_frozen_service)? {
+    /// For a machine that starts from the files of `done` steps.
+    pub async fn start_services(&self, done: usize) -> Result<()> {
+        for (step, service) in self.first_services(done)? {
             self.reported(step, &format!("start {}", service.name), service.resume()).await?;
         }
         Ok(())
@@ -184,7 +213,7 @@ impl<'a> Applier<'a> {
         for (step, service) in self.services(restarts_on_clone)? {
             self.reported(step, &format!("restart {}", service.name), service.restart()).await?;
         }
-        self.apply(|step| step.each_bench, 0).await?;
+        self.apply(|step| step.each_bench, 0, |_| false).await?;
         self.await_ready(self.role.ready_timeout).await
     }
 
@@ -221,8 +250,13 @@ impl<'a> Applier<'a> {
         package::installed(self.guest).await
     }
 
-    /// Returns how many of the chosen steps it took, and whether the last asks for a reboot.
-    async fn apply(&self, chosen: impl Fn(&Step) -> bool, skipped: usize) -> Result<(usize, bool)> {
+    /// Returns how many of the chosen steps it took.
+    async fn apply(
+        &self,
+        chosen: impl Fn(&Step) -> bool,
+        skipped: usize,
+        pauses: impl Fn(usize) -> bool,
+    ) -> Result<(usize, Halt)> {
         let (mut count, mut skips) = (0, 0..skipped);
         for recipe in &self.role.recipes {
             let mut restarts = Vec::<(&Step, String)>::new();
@@ -230,7 +264,7 @@ impl<'a> Applier<'a> {
                 count += 1;
                 if self.reported(step, &self.title(step), self.attempts(step)).await? == Outcome::Changed {
                     if matches!(step.action, Action::Reboot) {
-                        return Ok((count, true));
+                        return Ok((count, Halt::Reboot));
                     }
                     for name in &step.restart {
                         let name = self.scope.render(name)?;
@@ -243,8 +277,11 @@ impl<'a> Applier<'a> {
             for (step, name) in restarts {
                 self.reported(step, &format!("restart {name}"), self.restart(step, &name)).await?;
             }
+            if skips.is_empty() && pauses(skipped + count) {
+                return Ok((count, Halt::Pause));
+            }
         }
-        Ok((count, false))
+        Ok((count, Halt::End))
     }
 
     async fn reported(&self, step: &Step, title: &str, work: impl Future<Output = Result<Outcome>>) -> Result<Outcome> {

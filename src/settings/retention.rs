@@ -12,6 +12,7 @@ pub struct Retention {
     pub logs: Limits,
     pub artifacts: Limits,
     pub snapshots: Limits,
+    pub layers: Limits,
     pub packages: Limits,
     pub repositories: Limits,
 }
@@ -30,6 +31,7 @@ struct Written {
     logs: WrittenLimits,
     artifacts: WrittenLimits,
     snapshots: WrittenLimits,
+    layers: WrittenLimits,
     packages: WrittenLimits,
     repositories: WrittenLimits,
 }
@@ -51,6 +53,7 @@ impl From<Written> for Retention {
             logs: limits(written.logs, 90, 20),
             artifacts: limits(written.artifacts, 30, 50),
             snapshots: limits(written.snapshots, 30, 100),
+            layers: limits(written.layers, 1, 20),
             packages: limits(written.packages, 7, 10),
             repositories: limits(written.repositories, 30, 10),
         }

@@ -99,6 +99,7 @@ impl Store {
             "UPDATE leases SET state = 'released' WHERE state = 'active'
              AND id IN (SELECT t.lease FROM slots t JOIN snapshots s ON s.id = t.snapshot WHERE s.provider = $1)",
             "UPDATE snapshots SET state = 'retired' WHERE provider = $1",
+            "DELETE FROM layers WHERE provider = $1",
             "DELETE FROM benches WHERE snapshot IN (SELECT id FROM snapshots WHERE provider = $1)",
         ] {
             query(step).bind(provider).execute(&mut *tx).await?;

@@ -50,7 +50,7 @@ fn from_word<T: DeserializeOwned>(word: String) -> Result<T, BoxDynError> {
 }
 
 column!(String, to_word, from_word; InstallationId, SnapshotId, BenchId, LeaseId, RunId, crate::ids::ServerId);
-column!(String, to_word, from_word; super::Blob);
+column!(String, to_word, from_word; super::Blob, crate::ids::FreezeId);
 column!(String, to_word, from_word; SnapshotState, BenchState, LeaseState, RunState, Phase, Priority, Holder);
 column!(String, to_word, from_word; super::Access, super::TokenKind);
 column!(String, |scope| Ok(serde_json::to_string(scope)?), |json| Ok(serde_json::from_str(&json)?); super::Scope);

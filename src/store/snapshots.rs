@@ -1,5 +1,7 @@
 //! Snapshots: each attempt to make a role version serve on a provider.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use sqlx::{query, query_as, query_scalar};
@@ -46,13 +48,22 @@ pub struct Snapshot {
     pub failures: u32,
     pub retry_at: Moment,
     pub created_at: Moment,
+    /// If it is built on a layer: when that layer's first recipe was applied.
+    pub applied_at: Option<Moment>,
+}
+
+impl Snapshot {
+    /// Whether `rebuild`, `rebuild_every` or damage calls for applying its recipes anew.
+    pub fn is_outworn(&self, rebuild_every: Option<Duration>, now: Moment) -> bool {
+        self.stale || rebuild_every.is_some_and(|every| self.applied_at.unwrap_or(self.created_at) + every <= now)
+    }
 }
 
 macro_rules! select_snapshots {
     ($rest:literal) => {
         concat!(
             "SELECT id, role, version, lab_commit, provider, fingerprint, cpus, memory, state, stale, origin, error, ",
-            "failures, retry_at, created_at FROM snapshots ",
+            "failures, retry_at, created_at, applied_at FROM snapshots ",
             $rest
         )
     };
@@ -74,6 +85,11 @@ impl Store {
 
     pub async fn snapshot(&self, id: SnapshotId) -> Result<Snapshot> {
         Ok(query_as(select_snapshots!("WHERE id = $1")).bind(id).fetch_one(&self.readers).await?)
+    }
+
+    pub async fn serving_snapshot(&self, role: &str, provider: &str) -> Result<Option<Snapshot>> {
+        let select = query_as(select_snapshots!("WHERE state = 'serving' AND role = $1 AND provider = $2"));
+        Ok(select.bind(role).bind(provider).fetch_optional(&self.readers).await?)
     }
 
     pub async fn packages(&self, id: SnapshotId) -> Result<Option<String>> {
@@ -193,12 +209,15 @@ impl Store {
         Ok(())
     }
 
-    /// Makes a role's snapshots due for a new build at once.
+    /// Makes a role's snapshots due for a new build at once. One that is being built on a layer is no such build.
     pub async fn mark_stale(&self, role: &str) -> Result<()> {
-        query("UPDATE snapshots SET stale = 1, retry_at = 0 WHERE role = $1 AND state IN ('serving', 'failed')")
-            .bind(role)
-            .execute(&self.writer)
-            .await?;
+        query(
+            "UPDATE snapshots SET stale = 1, retry_at = 0 WHERE role = $1
+             AND (state IN ('serving', 'failed') OR state IN ('building', 'trial') AND applied_at IS NOT NULL)",
+        )
+        .bind(role)
+        .execute(&self.writer)
+        .await?;
         Ok(())
     }
 }

@@ -17,6 +17,7 @@ impl Store {
             "DELETE FROM benches WHERE state IN ('starting', 'warm', 'unchecked')",
             // Their files may be gone.
             "UPDATE snapshots SET stale = 1 WHERE state = 'serving'",
+            "DELETE FROM layers",
             "UPDATE providers SET restored = 1",
             // For the providers that were added since.
             "UPDATE installation SET restored = 1",

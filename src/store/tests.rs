@@ -71,6 +71,7 @@ async fn begin_build(store: &Store) -> Result<Snapshot> {
         error: None,
         failures: 0,
         retry_at: Moment::default(),
+        applied_at: None,
         created_at: Moment::now(),
     };
     let builder = BenchId::random();
@@ -431,5 +432,49 @@ async fn each_released_format_opens_whole_and_a_newer_one_does_not() -> Result<(
         query_scalar::<_, i64>(newer).fetch_all(&former).await?;
         assert!(format!("{:#}", Store::open(&file).await.err().unwrap()).contains("a newer Benchyard has written it"));
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_role_that_has_started_afresh_builds_on_no_older_layer() -> Result<()> {
+    let (_dir, store) = Store::for_test().await;
+    store.claim_provider("here", "host").await?;
+    let snapshot = begin_build(&store).await?.id;
+    let layer = |number, applied_at| Layer {
+        id: crate::ids::FreezeId { snapshot, number },
+        provider: "here".into(),
+        digest: "d".into(),
+        role: "web".into(),
+        hostname: "h".into(),
+        facts: "f\0".into(),
+        origin: format!("o{number}"),
+        depth: 1,
+        size: None,
+        applied_at,
+        used_at: Moment::now(),
+    };
+    // As if the clock had been set back since.
+    let old = layer(0, Moment::now() + HOUR);
+    store.add_layer(&old).await?;
+    assert!(store.build_on_layer(snapshot, "web", &old).await?);
+    store.start_afresh("web", "here").await?;
+    store.mark_stale("web").await?;
+    let building = store.snapshot(snapshot).await?;
+    assert_eq!((building.stale, building.applied_at, building.origin), (true, Some(old.applied_at), Some("o0".into())));
+    for (role, usable) in [("web", false), ("web~1234+unmerged", false), ("db", true)] {
+        assert_eq!(store.build_on_layer(snapshot, role, &old).await?, usable, "{role}");
+    }
+
+    let new = layer(1, store.fresh_start("web", "here").await?);
+    store.add_layer(&new).await?;
+    store.add_layer(&layer(2, old.applied_at)).await?;
+    store.set_layer_size(new.id, 7).await?;
+    assert_eq!(store.layer("here", "d").await?.map(|layer| (layer.id, layer.size)), Some((new.id, Some(7))));
+    assert!(store.build_on_layer(snapshot, "web", &new).await? && !store.build_on_layer(snapshot, "db", &old).await?);
+    store.build_on_image(snapshot, "image").await?;
+    assert_eq!(store.snapshot(snapshot).await?.applied_at, None);
+    assert!(store.serving_snapshot("web", "here").await?.is_none());
+    store.forget_layer(new.id).await?;
+    assert!(store.layers().await?.is_empty());
     Ok(())
 }

@@ -129,7 +129,7 @@ fn contract(flavour: Flavour) {
 }
 
 async fn freeze(provider: &Arc<dyn Provider>, image: &Origin, snapshot: SnapshotId) -> Origin {
-    let builder = Machine { becomes: Some(snapshot), ..machine(image) };
+    let builder = Machine { becomes: Some(snapshot.into()), ..machine(image) };
     let guest = start(provider, &builder).await;
     guest.put_file("/etc/built", b"once", Access::default()).await.unwrap();
     if provider.kind() == provider::MachineKind::Vm {

@@ -148,6 +148,8 @@ impl Yard {
             "listen": "127.0.0.1:0",
             "lab": { "url": "lab", "poll": "100ms" },
             "providers": { "here": provider },
+            // So that tests can count snapshots, however slow the machine is.
+            "layer_after": "1d",
             "images": {
                 "cache": format!("/tmp/images-{}", flavour.sh("id -u").text()),
                 "debian_sources": [format!("deb [trusted=yes] http://{OUTSIDE}/debian {{suite}} main")],

@@ -6,6 +6,7 @@ mod fuzzing;
 mod jobs;
 mod loading;
 mod playbooks;
+mod prefixes;
 mod problems;
 mod rendering;
 mod versions;

@@ -13,8 +13,9 @@ impl<'a> Planner<'a> {
     }
 
     fn is_due(&self, serving: &Snapshot, build: &Build) -> bool {
-        let aged = build.rebuild_every.is_some_and(|every| serving.created_at + every <= self.world.now);
-        serving.version != build.version || serving.stale || aged || !self.fits_its_site(serving)
+        serving.version != build.version
+            || serving.is_outworn(build.rebuild_every, self.world.now)
+            || !self.fits_its_site(serving)
     }
 
     fn is_wanted(&self, snapshot: &Snapshot) -> bool {

@@ -10,7 +10,7 @@ use super::story::USERS;
 use super::yard::{HOUR, MINUTE, Yard, request, user};
 use crate::ids::{BenchId, LeaseId};
 use crate::pool::LeaseRequest;
-use crate::pool::site::{DEADLINE, origin_of};
+use crate::pool::site::{DEADLINE, origin_of, parts_of};
 use crate::provider::Provider;
 use crate::store::{BenchState, Holder, Lease, LeaseState, Phase, Slot, SnapshotState};
 
@@ -115,7 +115,9 @@ impl Yard {
             let leaked = found.machines.iter().find(|&&bench| view.bench(bench).is_none());
             ensure!(leaked.is_none(), "machine {leaked:?} has leaked");
             let origins = used().filter(|snapshot| snapshot.provider == host.name).flat_map(origin_of);
-            let needed: BTreeSet<_> = origins.flat_map(|origin| origin.parts).collect();
+            let mut needed: BTreeSet<_> = origins.flat_map(|origin| origin.parts).collect();
+            let layers = self.observer.layers().await?;
+            needed.extend(parts_of(&[], layers.iter().filter(|layer| layer.provider == host.name))?);
             let leaked = found.parts.iter().find(|part| !needed.contains(&part.name));
             ensure!(leaked.is_none(), "{leaked:?} has leaked on {}", host.name);
         }

@@ -43,11 +43,12 @@ impl Lab {
     pub fn commit(&mut self) -> Result<()> {
         self.commits += 1;
         let mut files = vec![("images/os.yaml".to_owned(), "container: example.com/os:1".to_owned())];
+        files.push(("recipes/base/recipe.yaml".into(), "steps: [{ run: echo base }]".into()));
         for ((name, cpus, warm, max), Role { shape, edition, runs_on }) in ROLES.into_iter().zip(self.roles) {
             let pool = max.map_or("warm: auto, remember: 1m".into(), |max| format!("warm: {warm}, max: {max}"));
             let (image, ready) = (if shape == Shape::Invalid { "nil" } else { "os" }, shape != Shape::NeverReady);
             let role = format!(
-                "{{ description: commit {}, image: {image}, recipes: [{name}], runs_on: [{runs_on}], size: {{ cpus: {cpus} }},
+                "{{ description: commit {}, image: {image}, recipes: [base, {name}], runs_on: [{runs_on}], size: {{ cpus: {cpus} }},
                  ready: '{ready}', ready_timeout: 2s, boot_timeout: 1m, pool: {{ {pool} }} }}",
                 self.commits
             );

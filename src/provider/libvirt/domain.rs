@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::host::Host;
 use super::seed;
 use super::storage::path_xml;
-use crate::ids::SnapshotId;
+use crate::ids::FreezeId;
 use crate::lab::Size;
 use crate::provider::{Machine, Outbound};
 
@@ -52,7 +52,7 @@ pub struct Boot {
     pub initrd: Option<String>,
     pub cmdline: Option<String>,
     /// The snapshot whose memory it resumes.
-    pub frozen: Option<SnapshotId>,
+    pub frozen: Option<FreezeId>,
 }
 
 impl Boot {
@@ -66,7 +66,7 @@ impl Boot {
 
 pub enum Ram {
     Plain,
-    /// Lives in this volume, which becomes the snapshot's.
+    /// Lives in this volume, which becomes the snapshot's. It starts as a copy of a layer's, or empty.
     In(String),
     /// Shares this volume's pages with every other clone, until it writes to them.
     CopyOf(String),
@@ -190,7 +190,7 @@ impl Definition<'_> {
             ));
             options.push(("-machine", "memory-backend=benchram".into()));
         }
-        if matches!(self.ram, Ram::CopyOf(_)) {
+        if self.boot.frozen.is_some() {
             options.push(("-incoming", "defer".into()));
         }
         options.into_iter().flat_map(|(option, value)| [option.into(), value]).collect()

@@ -37,6 +37,7 @@ forward! {
     virNodeGetInfo virSetErrorFunc virStoragePoolCreateXML virStoragePoolDefineXML virStoragePoolDelete
     virStoragePoolDestroy virStoragePoolFree virStoragePoolGetXMLDesc virStoragePoolListAllVolumes
     virStoragePoolLookupByName virStoragePoolRefresh virStoragePoolUndefine virStorageVolCreateXML
+    virStorageVolCreateXMLFrom virStorageVolGetXMLDesc
     virStorageVolDelete virStorageVolDownload virStorageVolFree virStorageVolGetInfo virStorageVolGetName
     virStorageVolLookupByName virStorageVolUpload virStreamAbort virStreamEventAddCallback
     virStreamEventRemoveCallback virStreamEventUpdateCallback virStreamFinish virStreamFree virStreamNew

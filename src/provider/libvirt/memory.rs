@@ -10,15 +10,15 @@ use serde_json::json;
 use virt::domain::Domain;
 
 use super::monitor;
-use crate::ids::SnapshotId;
+use crate::ids::FreezeId;
 
 const DEADLINE: Duration = Duration::from_secs(60);
 
-pub fn ram_part(snapshot: SnapshotId) -> String {
+pub fn ram_part(snapshot: FreezeId) -> String {
     format!("{snapshot}.ram")
 }
 
-pub fn state_part(snapshot: SnapshotId) -> String {
+pub fn state_part(snapshot: FreezeId) -> String {
     format!("{snapshot}.state")
 }
 

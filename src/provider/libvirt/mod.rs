@@ -167,7 +167,11 @@ impl Inner {
         boot.add_overlay(machine);
         pool.create_overlay(&boot.disks[0], &boot.disks[1])?;
         if let Some(snapshot) = machine.becomes.filter(|_| host.freezes == Holds::Memory) {
-            pool.create_empty(&memory::ram_part(snapshot), domain::ram_bytes(machine.size), host.qemu_user)?;
+            let (ram, size) = (memory::ram_part(snapshot), domain::ram_bytes(machine.size));
+            match boot.frozen {
+                Some(layer) => pool.copy(&memory::ram_part(layer), &ram, size, host.qemu_user)?,
+                None => drop(pool.create_empty(&ram, size, host.qemu_user)?),
+            }
         }
         pool.create_empty(&console_part(machine.bench), 0, None)?;
         self.boot(machine, &boot, host)
@@ -184,8 +188,8 @@ impl Inner {
     /// Leaves it paused.
     fn boot(&self, machine: &Machine, boot: &Boot, host: &Host) -> Result<Domain> {
         let ram = match (boot.frozen, machine.becomes.filter(|_| host.freezes == Holds::Memory)) {
-            (Some(snapshot), _) => Ram::CopyOf(memory::ram_part(snapshot)),
-            (None, Some(snapshot)) => Ram::In(memory::ram_part(snapshot)),
+            (_, Some(snapshot)) => Ram::In(memory::ram_part(snapshot)),
+            (Some(snapshot), None) => Ram::CopyOf(memory::ram_part(snapshot)),
             (None, None) => Ram::Plain,
         };
         let outbound = host.outbound.for_role(machine.network);
@@ -225,7 +229,10 @@ impl Inner {
         if origin.holds == Holds::Memory {
             memory::save(&domain, &self.local(&memory::state_part(snapshot))).context("cannot save the VM's state")?;
             origin.parts.extend([memory::ram_part(snapshot), memory::state_part(snapshot)]);
-            boot.frozen = Some(snapshot);
+            // Of a layer below it, only the disk is still needed.
+            if let Some(layer) = boot.frozen.replace(snapshot) {
+                origin.parts.retain(|part| *part != memory::ram_part(layer) && *part != memory::state_part(layer));
+            }
         }
         domain.destroy()?;
         origin.detail = serde_json::to_value(boot)?;

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use parking_lot::{Mutex, RwLock};
 use quick_xml::escape::escape;
 use virt::connect::Connect;
@@ -30,6 +30,8 @@ pub struct Storage {
     uploading: Mutex<()>,
     /// libvirt refuses to refresh a pool while a volume is being made.
     changing: RwLock<()>,
+    /// Likewise. Apart, so that no clone waits behind a refresh that waits for a long copy.
+    copying: RwLock<()>,
 }
 
 pub struct Pool<'a> {
@@ -48,6 +50,14 @@ pub fn path_xml(folder: &Path, volume: &str) -> String {
     escape(folder.join(volume).to_string_lossy()).into()
 }
 
+fn volume_xml(name: &str, size: u64, format: &str, owner: Option<(u32, u32)>, more: &str) -> String {
+    let owner = owner.map(|(uid, gid)| format!("<owner>{uid}</owner><group>{gid}</group>")).unwrap_or_default();
+    format!(
+        "<volume><name>{name}</name><capacity>{size}</capacity><allocation>0</allocation>
+         <target><format type='{format}'/><permissions><mode>0600</mode>{owner}</permissions></target>{more}</volume>"
+    )
+}
+
 impl Storage {
     pub fn new(context: &Context, uri: &str) -> Storage {
         let default = match reqwest::Url::parse(uri) {
@@ -63,6 +73,7 @@ impl Storage {
             opening: Mutex::default(),
             uploading: Mutex::default(),
             changing: RwLock::default(),
+            copying: RwLock::default(),
         }
     }
 
@@ -101,11 +112,7 @@ impl Pool<'_> {
     }
 
     fn create(&self, name: &str, size: u64, format: &str, owner: Option<(u32, u32)>, more: &str) -> Result<StorageVol> {
-        let owner = owner.map(|(uid, gid)| format!("<owner>{uid}</owner><group>{gid}</group>")).unwrap_or_default();
-        let xml = format!(
-            "<volume><name>{name}</name><capacity>{size}</capacity><allocation>0</allocation>
-             <target><format type='{format}'/><permissions><mode>0600</mode>{owner}</permissions></target>{more}</volume>"
-        );
+        let xml = volume_xml(name, size, format, owner, more);
         let _shared = self.storage.changing.read();
         StorageVol::create_xml(&self.pool, &xml, 0)
             .map_err(plainly)
@@ -114,6 +121,18 @@ impl Pool<'_> {
 
     pub fn create_empty(&self, name: &str, size: u64, owner: Option<(u32, u32)>) -> Result<StorageVol> {
         self.create(name, size, "raw", owner, "")
+    }
+
+    /// Byte for byte, and sparse. libvirt does it, as only QEMU's user may read the file.
+    pub fn copy(&self, from: &str, name: &str, size: u64, owner: Option<(u32, u32)>) -> Result<()> {
+        let _shared = self.storage.copying.read();
+        let source = self.find(from)?.with_context(|| format!("there is no volume {from}"))?;
+        // libvirt guesses the format from bytes that a guest wrote, and would follow a qcow2's link to any file.
+        let xml = source.xml_desc(0)?;
+        let is_raw = xml.contains("<format type='raw'/>") && !xml.contains("<backingStore");
+        ensure!(is_raw && source.info()?.capacity == size, "the volume {from} is damaged");
+        let copied = StorageVol::create_xml_from(&self.pool, &volume_xml(name, size, "raw", owner, ""), &source, 0);
+        copied.map(drop).map_err(plainly).with_context(|| format!("cannot copy the volume {from}"))
     }
 
     pub fn create_overlay(&self, disk: &Disk, base: &Disk) -> Result<()> {
@@ -175,7 +194,7 @@ impl Pool<'_> {
     }
 
     pub fn list(&self) -> Result<Vec<String>> {
-        let _alone = self.storage.changing.write();
+        let _alone = (self.storage.copying.write(), self.storage.changing.write());
         self.pool.refresh(0).map_err(plainly)?;
         self.pool.list_all_volumes(0)?.iter().map(|volume| Ok(volume.name()?)).collect()
     }

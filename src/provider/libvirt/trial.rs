@@ -48,7 +48,7 @@ impl Trial {
     }
 
     fn run(self, inner: &Inner, host: &Host) -> Result<()> {
-        let (bench, clone, snapshot) = (BenchId::random(), BenchId::random(), SnapshotId::random());
+        let (bench, clone, snapshot) = (BenchId::random(), BenchId::random(), SnapshotId::random().into());
         let mut sector = vec![0; 1 << 20];
         sector[..COUNTDOWN.len()].copy_from_slice(&COUNTDOWN);
         sector[510..512].copy_from_slice(&[0x55, 0xaa]);

@@ -199,6 +199,7 @@ impl Yard {
                     error: None,
                     failures,
                     retry_at: Moment::default(),
+                    applied_at: None,
                     created_at: self.now,
                 });
                 self.add_bench(id, BenchState::Building);
