@@ -57,22 +57,23 @@ impl Layering {
         if !role.layers || snapshot.failures > 0 {
             return Ok(Layering::default());
         }
+        let names = [&*role.name, Variant::of(&role.name).role];
         let ground = serde_json::to_string(&(image, &snapshot.fingerprint, role.size, role.network))?;
         let keyed = |prefix: Prefix| (prefix.clone(), prefix.key(&ground));
         let mut layering = Layering {
             prefixes: role.prefixes().into_iter().map(keyed).collect(),
             layer_after: pool.settings.layer_after.map(|span| span.0),
-            applied_at: now.max(store.fresh_start(&role.name, provider).await?),
+            applied_at: now.max(store.fresh_start(names, provider).await?),
             ..Layering::default()
         };
         for (prefix, digest) in layering.prefixes.iter().rev() {
             let is_young = |layer: &Layer| role.rebuild_every.is_none_or(|every| now < layer.applied_at + every);
             if let Some(layer) = store.layer(provider, digest).await?.filter(is_young)
-                && store.build_on_layer(snapshot.id, &role.name, &layer).await?
+                && store.build_on_layer(snapshot.id, names, &layer).await?
             {
-                let names: Vec<_> = role.recipes[..prefix.recipes].iter().map(|recipe| &*recipe.name).collect();
-                let (names, at) = (names.join(", "), layer.applied_at);
-                work.progress.begin(format_args!("from a layer: {names} (applied {at} for role {})", layer.role));
+                let recipes: Vec<_> = role.recipes[..prefix.recipes].iter().map(|recipe| &*recipe.name).collect();
+                let (recipes, at) = (recipes.join(", "), layer.applied_at);
+                work.progress.begin(format_args!("from a layer: {recipes} (applied {at} for role {})", layer.role));
                 (layering.done, layering.settled, layering.applied_at) = (prefix.steps, prefix.steps, at);
                 // Only a build from the image has the id without a number.
                 (layering.base, layering.freezes) = (Some(layer), 1);

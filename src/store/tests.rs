@@ -456,21 +456,24 @@ async fn a_role_that_has_started_afresh_builds_on_no_older_layer() -> Result<()>
     // As if the clock had been set back since.
     let old = layer(0, Moment::now() + HOUR);
     store.add_layer(&old).await?;
-    assert!(store.build_on_layer(snapshot, "web", &old).await?);
+    assert!(store.build_on_layer(snapshot, ["web"; 2], &old).await?);
     store.start_afresh("web", "here").await?;
     store.mark_stale("web").await?;
     let building = store.snapshot(snapshot).await?;
     assert_eq!((building.stale, building.applied_at, building.origin), (true, Some(old.applied_at), Some("o0".into())));
-    for (role, usable) in [("web", false), ("web~1234+unmerged", false), ("db", true)] {
-        assert_eq!(store.build_on_layer(snapshot, role, &old).await?, usable, "{role}");
+    for (names, usable) in [(["web"; 2], false), (["web@alpine", "web"], false), (["db"; 2], true)] {
+        assert_eq!(store.build_on_layer(snapshot, names, &old).await?, usable, "{names:?}");
     }
 
-    let new = layer(1, store.fresh_start("web", "here").await?);
+    let new = layer(1, store.fresh_start(["web"; 2], "here").await?);
     store.add_layer(&new).await?;
     store.add_layer(&layer(2, old.applied_at)).await?;
     store.set_layer_size(new.id, 7).await?;
     assert_eq!(store.layer("here", "d").await?.map(|layer| (layer.id, layer.size)), Some((new.id, Some(7))));
-    assert!(store.build_on_layer(snapshot, "web", &new).await? && !store.build_on_layer(snapshot, "db", &old).await?);
+    assert!(
+        store.build_on_layer(snapshot, ["web"; 2], &new).await?
+            && !store.build_on_layer(snapshot, ["db"; 2], &old).await?
+    );
     store.build_on_image(snapshot, "image").await?;
     assert_eq!(store.snapshot(snapshot).await?.applied_at, None);
     assert!(store.serving_snapshot("web", "here").await?.is_none());

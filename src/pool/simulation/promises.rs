@@ -78,7 +78,10 @@ impl Yard {
         let view = &self.view;
         let harms = match call {
             Call::Create(machine) => view.bench(machine.bench).is_none(),
-            Call::Destroy(bench) => view.bench(*bench).is_some_and(|bench| bench.state != BenchState::Destroying),
+            // A builder gets a new machine after each layer.
+            Call::Destroy(bench) => view
+                .bench(*bench)
+                .is_some_and(|bench| !matches!(bench.state, BenchState::Destroying | BenchState::Building)),
             Call::Stop(bench) => view
                 .bench(*bench)
                 .is_some_and(|bench| (bench.state, bench.phase) == (BenchState::Leased, Phase::Running)),

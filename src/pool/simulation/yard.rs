@@ -118,7 +118,7 @@ impl Yard {
     async fn new(seed: u64, folder: &std::path::Path, gates: Arc<Gates>) -> Result<Yard> {
         let provider = format!("{{ kind: simulated, capacity: {{ cpus: {CAPACITY} }} }}");
         let settings = format!(
-            "{{ data: ., lab: {{ url: lab, poll: 10m }}, check_every: 1m, leases: {{ grace: 10m }},
+            "{{ data: ., lab: {{ url: lab, poll: 10m }}, check_every: 1m, layer_after: 0s, leases: {{ grace: 10m }},
                providers: {{ vms: {provider}, pods: {provider} }} }}"
         );
         std::fs::write(folder.join("benchyard.yaml"), settings)?;
