@@ -20,7 +20,8 @@ use crate::provider::{Holds, Machine, MachineKind, Origin};
 use crate::recipe::{Applier, Halt, Volatile};
 use crate::store::{Snapshot, is_outage};
 
-pub struct Build<'a> {
+#[derive(Clone, Copy)]
+pub(super) struct Build<'a> {
     pub pool: &'a Arc<Pool>,
     pub site: &'a Site,
     pub snapshot: &'a Snapshot,

@@ -20,7 +20,7 @@ const EXPENSIVE: Duration = Duration::from_secs(5);
 
 /// One build's way through its layers. By default it has none.
 #[derive(Default)]
-pub struct Layering {
+pub(super) struct Layering {
     /// Where layers may be kept, each with its digest.
     prefixes: Vec<(Prefix, String)>,
     layer_after: Option<Duration>,

@@ -1,7 +1,7 @@
 //! Layers, and the times before which a role may use none.
 
 use anyhow::Result;
-use sqlx::{AnyExecutor, query, query_as, query_scalar};
+use sqlx::{AnyConnection, query, query_as, query_scalar};
 
 use super::Store;
 use super::columns::text;
@@ -30,7 +30,7 @@ pub struct Layer {
     pub used_at: Moment,
 }
 
-async fn fresh_start(on: impl AnyExecutor<'_>, [role, plain]: [&str; 2], provider: &str) -> Result<Moment> {
+async fn fresh_start(on: &mut AnyConnection, [role, plain]: [&str; 2], provider: &str) -> Result<Moment> {
     let select = "SELECT COALESCE(MAX(applied_at), 0) FROM fresh_starts WHERE role IN ($1, $2) AND provider = $3";
     Ok(query_scalar(select).bind(role).bind(plain).bind(provider).fetch_one(on).await?)
 }
@@ -48,14 +48,14 @@ impl Store {
 
     /// The oldest `applied_at` that a role may build on. `names` are its own and that of the role that it is a variant of.
     pub async fn fresh_start(&self, names: [&str; 2], provider: &str) -> Result<Moment> {
-        fresh_start(&self.readers, names, provider).await
+        fresh_start(&mut *self.readers.acquire().await?, names, provider).await
     }
 
     /// From now on the role uses none of the present layers, even if the clock was set back since they were made.
     pub async fn start_afresh(&self, role: &str, provider: &str) -> Result<()> {
         let mut tx = self.begin().await?;
         let newest = query_scalar("SELECT COALESCE(MAX(applied_at), 0) + 1 FROM layers").fetch_one(&mut *tx).await?;
-        let at = Moment::now().max(newest).max(fresh_start(&mut *tx, [role; 2], provider).await?);
+        let at = Moment::now().max(newest).max(fresh_start(&mut tx, [role; 2], provider).await?);
         let raise = "INSERT INTO fresh_starts (role, provider, applied_at) VALUES ($1, $2, $3)
             ON CONFLICT (role, provider) DO UPDATE SET applied_at = $3";
         query(raise).bind(role).bind(provider).bind(at).execute(&mut *tx).await?;
@@ -66,7 +66,7 @@ impl Store {
     /// removed, or the role has started afresh since it was made.
     pub async fn build_on_layer(&self, snapshot: SnapshotId, names: [&str; 2], layer: &Layer) -> Result<bool> {
         let mut tx = self.begin().await?;
-        let floor = fresh_start(&mut *tx, names, &layer.provider).await?;
+        let floor = fresh_start(&mut tx, names, &layer.provider).await?;
         let touch = query("UPDATE layers SET used_at = $2 WHERE id = $1 AND applied_at >= $3");
         let usable = touch.bind(layer.id).bind(Moment::now()).bind(floor).execute(&mut *tx).await?.rows_affected() == 1;
         if usable {
