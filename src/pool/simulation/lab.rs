@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use git2::{FileMode, Repository, Signature, Time};
 
-/// Each role's name, CPUs, `warm` and `max`. `tool` follows demand, and may be deleted.
+/// Each role's name, CPUs, `warm` and `max`. `tool` follows demand, and may be deleted; the others share a layer.
 pub const ROLES: [(&str, u32, u32, Option<u32>); 3] =
     [("web", 1, 2, Some(4)), ("db", 2, 1, Some(2)), ("tool", 1, 0, None)];
 
@@ -47,8 +47,9 @@ impl Lab {
         for ((name, cpus, warm, max), Role { shape, edition, runs_on }) in ROLES.into_iter().zip(self.roles) {
             let pool = max.map_or("warm: auto, remember: 1m".into(), |max| format!("warm: {warm}, max: {max}"));
             let (image, ready) = (if shape == Shape::Invalid { "nil" } else { "os" }, shape != Shape::NeverReady);
+            let base = if max.is_some() { "base," } else { "" };
             let role = format!(
-                "{{ description: commit {}, image: {image}, recipes: [base, {name}], runs_on: [{runs_on}], size: {{ cpus: {cpus} }},
+                "{{ description: commit {}, image: {image}, recipes: [{base} {name}], runs_on: [{runs_on}], size: {{ cpus: {cpus} }},
                  ready: '{ready}', ready_timeout: 2s, boot_timeout: 1m, pool: {{ {pool} }} }}",
                 self.commits
             );
