@@ -7,7 +7,7 @@ use sqlx::{AssertSqlSafe, query, query_as, query_scalar};
 
 use super::columns::{placeholders, text};
 use super::stock::TermsOf;
-use super::{NewLease, Run, Store, Transaction, job_runs, leases};
+use super::{NewLease, Run, Store, Transaction, job_runs};
 use crate::ids::{BenchId, RunId, SnapshotId};
 use crate::moment::Moment;
 

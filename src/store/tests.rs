@@ -71,6 +71,7 @@ async fn begin_build(store: &Store) -> Result<Snapshot> {
         error: None,
         failures: 0,
         retry_at: Moment::default(),
+        applied_at: None,
         created_at: Moment::now(),
     };
     let builder = BenchId::random();
@@ -545,5 +546,52 @@ async fn a_token_that_was_in_use_stops_working_once_it_is_removed() -> Result<()
         }
         assert!(store.token(&secret).await?.is_none(), "{name}");
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_role_that_has_started_afresh_builds_on_no_older_layer() -> Result<()> {
+    let (_dir, store) = Store::for_test().await;
+    store.claim_provider("here", "host").await?;
+    let snapshot = begin_build(&store).await?.id;
+    let layer = |number, applied_at| Layer {
+        id: crate::ids::FreezeId { snapshot, number },
+        provider: "here".into(),
+        digest: "d".into(),
+        role: "web".into(),
+        hostname: "h".into(),
+        facts: "f\0".into(),
+        origin: format!("o{number}"),
+        depth: 1,
+        size: None,
+        applied_at,
+        used_at: Moment::now(),
+    };
+    // As if the clock had been set back since.
+    let old = layer(0, Moment::now() + HOUR);
+    store.add_layer(&old).await?;
+    assert!(store.build_on_layer(snapshot, ["web"; 2], &old).await?);
+    store.start_afresh("web", "here").await?;
+    store.mark_stale("web").await?;
+    let building = store.snapshot(snapshot).await?;
+    assert_eq!((building.stale, building.applied_at, building.origin), (true, Some(old.applied_at), Some("o0".into())));
+    for (names, usable) in [(["web"; 2], false), (["web@alpine", "web"], false), (["db"; 2], true)] {
+        assert_eq!(store.build_on_layer(snapshot, names, &old).await?, usable, "{names:?}");
+    }
+
+    let new = layer(1, store.fresh_start(["web"; 2], "here").await?);
+    store.add_layer(&new).await?;
+    store.add_layer(&layer(2, old.applied_at)).await?;
+    store.set_layer_size(new.id, 7).await?;
+    assert_eq!(store.layer("here", "d").await?.map(|layer| (layer.id, layer.size)), Some((new.id, Some(7))));
+    assert!(
+        store.build_on_layer(snapshot, ["web"; 2], &new).await?
+            && !store.build_on_layer(snapshot, ["db"; 2], &old).await?
+    );
+    store.build_on_image(snapshot, "image").await?;
+    assert_eq!(store.snapshot(snapshot).await?.applied_at, None);
+    assert!(store.serving_snapshot("web", "here").await?.is_none());
+    store.forget_layer(new.id).await?;
+    assert!(store.layers().await?.is_empty());
     Ok(())
 }
