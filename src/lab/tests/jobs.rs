@@ -104,7 +104,8 @@ fn a_broken_job_does_not_break_its_follower() {
 fn only_the_jobs_in_a_circle_are_broken_by_it() {
     let links = [("first", ""), ("a", "first, c"), ("b", "a, a"), ("c", "b"), ("last", "c, first"), ("apart", "first")];
     let files = links.map(|(job, after)| {
-        (format!("jobs/{job}.yaml"), format!("role: web\nsteps: [run: 'true']\non: {{ after: [{after}] }}"))
+        let on = if after.is_empty() { String::new() } else { format!("on: {{ after: [{after}] }}") };
+        (format!("jobs/{job}.yaml"), format!("role: web\nsteps: [run: 'true']\n{on}"))
     });
     let lab = catalog(&files.each_ref().map(|(path, text)| (path.as_str(), text.as_str())));
     let broken: Vec<_> = lab.jobs().iter().filter(|(_, job)| job.is_err()).map(|(name, _)| name).collect();
