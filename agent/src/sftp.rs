@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 
 use russh_sftp::extensions::{HARDLINK, HardlinkExtension, LIMITS, LimitsExtension};
 use russh_sftp::protocol::{
-    self, Attrs, Data, ExtendedReply, FileAttributes, Handle, Name, OpenFlags, Packet, Status, StatusCode, Version,
+    self, Attrs, Data, ExtendedReply, FileAttributes, Handle, Name, OpenFlags, Packet, SftpHandle, Status, StatusCode,
+    Version,
 };
 use russh_sftp::server::{Config, Handler, StatusReply};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, Timespec, Timestamps};
@@ -37,8 +38,8 @@ pub async fn serve() -> io::Result<()> {
 }
 
 struct Server {
-    files: HashMap<String, File>,
-    folders: HashMap<String, fs::ReadDir>,
+    files: HashMap<SftpHandle, File>,
+    folders: HashMap<SftpHandle, fs::ReadDir>,
     opened: u64,
     _serving: oneshot::Sender<()>,
 }
@@ -66,12 +67,12 @@ impl From<Refusal> for StatusReply {
 }
 
 impl Server {
-    fn new_handle(&mut self) -> String {
+    fn new_handle(&mut self) -> SftpHandle {
         self.opened += 1;
-        self.opened.to_string()
+        self.opened.to_string().into()
     }
 
-    fn file(&self, handle: &str) -> io::Result<&File> {
+    fn file(&self, handle: &SftpHandle) -> io::Result<&File> {
         Ok(self.files.get(handle).ok_or(rustix::io::Errno::BADF)?)
     }
 }
@@ -104,19 +105,19 @@ impl Handler for Server {
         Ok(Handle { id, handle })
     }
 
-    async fn close(&mut self, id: u32, handle: String) -> Reply<Status> {
+    async fn close(&mut self, id: u32, handle: SftpHandle) -> Reply<Status> {
         let closed = self.files.remove(&handle).is_some() || self.folders.remove(&handle).is_some();
         done(id, if closed { Ok(()) } else { Err(rustix::io::Errno::BADF.into()) })
     }
 
-    async fn read(&mut self, id: u32, handle: String, offset: u64, length: u32) -> Reply<Data> {
+    async fn read(&mut self, id: u32, handle: SftpHandle, offset: u64, length: u32) -> Reply<Data> {
         let mut data = vec![0; length.min(MAX_DATA) as usize];
         let read = self.file(&handle)?.read_at(&mut data, offset)?;
         data.truncate(read);
         if read == 0 && length > 0 { Err(Refusal(StatusCode::Eof.into())) } else { Ok(Data { id, data }) }
     }
 
-    async fn write(&mut self, id: u32, handle: String, offset: u64, data: Vec<u8>) -> Reply<Status> {
+    async fn write(&mut self, id: u32, handle: SftpHandle, offset: u64, data: Vec<u8>) -> Reply<Status> {
         done(id, self.file(&handle)?.write_all_at(&data, offset))
     }
 
@@ -128,7 +129,7 @@ impl Handler for Server {
         Ok(Attrs { id, attrs: attributes(&fs::symlink_metadata(path)?) })
     }
 
-    async fn fstat(&mut self, id: u32, handle: String) -> Reply<Attrs> {
+    async fn fstat(&mut self, id: u32, handle: SftpHandle) -> Reply<Attrs> {
         Ok(Attrs { id, attrs: attributes(&self.file(&handle)?.metadata()?) })
     }
 
@@ -148,7 +149,7 @@ impl Handler for Server {
         done(id, Ok(()))
     }
 
-    async fn fsetstat(&mut self, id: u32, handle: String, attrs: FileAttributes) -> Reply<Status> {
+    async fn fsetstat(&mut self, id: u32, handle: SftpHandle, attrs: FileAttributes) -> Reply<Status> {
         let file = self.file(&handle)?;
         if let Some(size) = attrs.size {
             file.set_len(size)?;
@@ -171,7 +172,7 @@ impl Handler for Server {
         Ok(Handle { id, handle })
     }
 
-    async fn readdir(&mut self, id: u32, handle: String) -> Reply<Name> {
+    async fn readdir(&mut self, id: u32, handle: SftpHandle) -> Reply<Name> {
         let entries = self.folders.get_mut(&handle).ok_or(rustix::io::Errno::BADF)?;
         let describe = |entry: fs::DirEntry| {
             Ok(protocol::File::new(entry.file_name().to_string_lossy(), attributes(&entry.metadata()?)))

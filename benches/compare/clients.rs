@@ -58,7 +58,7 @@ impl Timings {
             }
             anyhow::Ok(())
         };
-        futures_util::future::try_join_all(clients.iter_mut().map(|client| work(client))).await?;
+        futures_util::future::try_join_all(clients.iter_mut().map(&work)).await?;
         self.seconds += began.elapsed().as_secs_f64();
         let (times, outcomes): (Vec<_>, _) = done.into_inner().into_iter().unzip();
         self.milliseconds.extend(times);

@@ -11,9 +11,9 @@ use super::{ContainerImage, Download, Image, ImageSource, Step};
 pub type Hash = [u8; 32];
 
 pub fn hash(value: &impl Serialize) -> Hash {
-    let mut hasher = Sha256::new();
+    let mut hasher = digest_io::IoWrapper(Sha256::new());
     serde_json::to_writer(&mut hasher, value).expect("the model has only strings as keys");
-    hasher.finalize().into()
+    hasher.0.finalize().into()
 }
 
 /// One hash after another, so that moving steps between recipes changes nothing. A recipe's end

@@ -152,8 +152,8 @@ impl Images {
 async fn digest(path: &Path) -> Result<String> {
     let mut file = std::io::BufReader::with_capacity(1 << 20, File::open(path)?);
     let hash = tokio::task::spawn_blocking(move || {
-        let mut hash = Sha256::new();
-        std::io::copy(&mut file, &mut hash).map(|_| hash.finalize())
+        let mut hash = digest_io::IoWrapper(Sha256::new());
+        std::io::copy(&mut file, &mut hash).map(|_| hash.0.finalize())
     });
     Ok(hex::encode(hash.await??))
 }
