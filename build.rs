@@ -15,7 +15,7 @@ fn main() {
     // A folder of its own, because the outer cargo holds the lock on the usual one.
     // It is the profile's, so that clippy and the tests share one build.
     let dir =
-        PathBuf::from(var("OUT_DIR")).ancestors().nth(3).expect("OUT_DIR is inside a profile's folder").join("agent");
+        PathBuf::from(var("OUT_DIR")).ancestors().nth(4).expect("OUT_DIR is inside a profile's folder").join("agent");
     let status = Command::new(var("CARGO"))
         .args(["build", "--locked", "--package=benchyard-agent", "--examples"])
         // Naming the target keeps +crt-static away from procedural macros.

@@ -205,7 +205,7 @@ impl Pool {
                 role_version: snapshot.version.clone(),
                 provider: snapshot.provider.clone(),
                 state: bench.state,
-                phase: Some(bench.phase).filter(|_| bench.state == BenchState::Leased),
+                phase: (bench.state == BenchState::Leased).then_some(bench.phase),
                 doing: self.doing(bench.id),
                 lease: held.map(|(lease, _)| lease.id),
                 expires_at: held.map(|(lease, _)| lease.deadline),

@@ -55,7 +55,7 @@ impl Store {
     pub async fn redeem_pass(&self, secret: &str, purpose: Purpose) -> Result<Option<Account>> {
         let Some(holder) = self.pass_holder(secret, purpose).await? else { return Ok(None) };
         let removed = query("DELETE FROM passes WHERE hash = $1").bind(hash(secret)).execute(&self.writer).await?;
-        Ok(Some(holder).filter(|_| removed.rows_affected() == 1))
+        Ok((removed.rows_affected() == 1).then_some(holder))
     }
 
     pub async fn drop_site_passes(&self, account: &str) -> Result<()> {

@@ -128,7 +128,7 @@ impl Runs {
         }
         // GitLab finds a request's own branch by itself, but none has a fork's commit.
         let reference = match commit.request {
-            Some(_) => Some(commit.reference.as_str()).filter(|_| commit.fork),
+            Some(_) => commit.fork.then_some(commit.reference.as_str()),
             None => commit.reference.splitn(3, '/').nth(2),
         };
         if let Some(reference) = reference.filter(|name| kind == ForgeKind::GitLab && name.len() <= 255) {

@@ -92,7 +92,7 @@ impl Page {
         query.extend_pairs(
             form_urlencoded::parse(self.uri.query().unwrap_or_default().as_bytes()).filter(|(other, _)| other != key),
         );
-        query.extend_pairs(Some((key, &value)).filter(|_| !value.is_empty()));
+        query.extend_pairs((!value.is_empty()).then_some((key, &value)));
         format!(".{}?{}", self.uri.path(), query.finish()).trim_end_matches('?').into()
     }
 
