@@ -181,6 +181,10 @@ fn one_pools_failing_clean_up_leaves_room_for_the_others() {
 fn one_pools_hanging_clean_up_holds_up_no_build_of_another() {
     scenario(async |yard| {
         let hung = yard.doom(Fate::Hangs, |call, _| matches!(call, Call::Remove(_)));
+        // Or the old snapshot would stay as a layer.
+        for layer in yard.observer.layers().await? {
+            yard.ask("a layer expires", async move |pool| pool.store.forget_layer(layer.id).await).await?;
+        }
         yard.lab.roles[WEB].edition += 1;
         yard.push().await?;
         yard.until(2 * MINUTE, async |_| (hung.get() > 0).then_some(()).context("the old snapshot stays")).await?;
