@@ -12,8 +12,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::clients::{Client, Timings};
+use crate::database::Database;
 use crate::memory::mebibytes;
-use crate::{BENCHYARD, Row, Sample, Server, commit, output, sh};
+use crate::{BENCHYARD, Row, Sample, Server, commit, output, sh, until};
 
 const CLIENTS: usize = 16;
 const TOTAL: usize = 20_000;
@@ -38,30 +39,15 @@ struct Yard {
     roles: usize,
     benches: usize,
     seen: HashSet<String>,
+    held: Vec<Lease>,
 }
 
 fn daemon(command: &mut Command, log: &str) -> Result<Server> {
     Ok(Server(command.stdout(Stdio::null()).stderr(fs::File::create(log)?).spawn()?))
 }
 
-async fn until<T>(what: &str, mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
-    for _ in 0..3000 {
-        if let Ok(done) = attempt().await {
-            return Ok(done);
-        }
-        tokio::time::sleep(Duration::from_millis(100)).await;
-    }
-    attempt().await.with_context(|| format!("waited in vain for {what}"))
-}
-
-/// Returns it with the folder of its socket.
-async fn postgres() -> Result<(Server, String)> {
-    let folder = std::path::absolute("postgres")?.display().to_string();
-    fs::create_dir(&folder)?;
-    let server = daemon(Command::new(format!("{REPOSITORY}/scripts/postgres")).args(["serve", &folder]), "pg.log")?;
-    let ready = format!("$BENCHYARD_PROGRAMS/postgres/bin/pg_isready -h {folder} -U benchyard -d postgres");
-    until("PostgreSQL", async || sh(&ready)).await?;
-    Ok((server, folder))
+async fn admin() -> Result<Client> {
+    Client::connect(7070, format!("Bearer {}", fs::read_to_string("data/admin.token")?.trim())).await
 }
 
 async fn take(client: &mut Client, role: usize) -> Result<Lease> {
@@ -90,8 +76,7 @@ impl Yard {
         commit()?;
         let (server, mut clients) = (Server::start()?, Vec::new());
         until("the server", async || server.by("pools")).await?;
-        let mut admin =
-            Client::connect(7070, format!("Bearer {}", fs::read_to_string("data/admin.token")?.trim())).await?;
+        let mut admin = admin().await?;
         for number in 0..CLIENTS {
             let wish = json!({ "name": format!("ci-{number}"), "access": "tester" });
             let (_, made) = admin.ask(Method::POST, "/api/v1/tokens", wish.to_string()).await?;
@@ -103,7 +88,7 @@ impl Yard {
                 ensure!(admin.ask(Method::PUT, "/api/v1/quotas", wish).await?.0.is_success(), "no quota");
             }
         }
-        let mut yard = Yard { server, clients, roles, benches, seen: HashSet::new() };
+        let mut yard = Yard { server, clients, roles, benches, seen: HashSet::new(), held: Vec::new() };
         yard.await_full().await.map(|()| yard)
     }
 
@@ -118,27 +103,36 @@ impl Yard {
         .await
     }
 
+    async fn refill(&mut self) -> Result<()> {
+        let mut admin = admin().await?;
+        for lease in std::mem::take(&mut self.held) {
+            release(&mut admin, &lease).await?;
+        }
+        self.await_full().await?;
+        // Lets the audit log of the releases be written.
+        tokio::time::sleep(Duration::from_millis(600)).await;
+        Ok(())
+    }
+
     /// Empties the pools again and again. Releasing and refilling are not timed.
     async fn hand_over(&mut self, clients: usize, total: usize) -> Result<Timings> {
         let (mut timings, roles) = (Timings::default(), self.roles);
         while timings.milliseconds.len() < total {
+            self.refill().await?;
             let (count, take) = (self.benches.min(total), async |client: &mut Client, n| take(client, n % roles).await);
             let leases = timings.add(&mut self.clients[..clients], count, take).await?;
             for lease in &leases {
                 ensure!(lease.state == "active" && self.seen.insert(lease.benches[0].id.clone()), "no new bench");
             }
-            let mut admin =
-                [Client::connect(7070, format!("Bearer {}", fs::read_to_string("data/admin.token")?.trim())).await?];
-            Timings::default().add(&mut admin, count, async |admin, n| release(admin, &leases[n]).await).await?;
-            self.await_full().await?;
-            // Lets the audit log of the releases be written.
-            tokio::time::sleep(Duration::from_millis(600)).await;
+            self.held = leases;
         }
+        eprintln!("  {clients} at a time: {:.0} a second, 99% within {:.1} ms", timings.rate(), timings.p99());
         Ok(timings)
     }
 
     /// With the release, the destruction and the refill.
     async fn recycle(&mut self) -> Result<Timings> {
+        self.refill().await?;
         let (mut timings, roles) = (Timings::default(), self.roles);
         let cycle = async |client: &mut Client, n| {
             let mut lease = take(client, n % roles).await?;
@@ -149,7 +143,7 @@ impl Yard {
             ensure!(lease.state == "active", "the lease is {}", lease.state);
             release(client, &lease).await
         };
-        timings.add(&mut self.clients, 10 * self.benches, cycle).await.map(|_| timings)
+        timings.add(&mut self.clients, 4 * self.benches, cycle).await.map(|_| timings)
     }
 }
 
@@ -199,12 +193,14 @@ fn at_least(path: &str, ours: &Timings, name: &str, theirs: &Timings, target: f6
 pub async fn measure() -> Result<Vec<Row>> {
     fs::create_dir("peer")?;
     std::env::set_current_dir("peer")?;
-    let (_postgres, folder) = postgres().await?;
+    let postgres = Database::start().await?;
+    let folder = postgres.folder.path().display().to_string();
     let (duffy_one, duffy_many) = duffy(&folder).await?;
 
     let mut yard = Yard::start("sqlite", 1, 500, "").await?;
     tokio::time::sleep(crate::vms::REST).await;
-    let idle = mebibytes(&yard.server.0.id().to_string(), "Rss:")? * 1.048576;
+    let megabytes = |field| mebibytes(&yard.server.0.id().to_string(), field).map(|size| size * 1.048576);
+    let (idle, own) = (megabytes("Rss:")?, megabytes("Anonymous:")?);
     let (one, many) = (yard.hand_over(1, 1000).await?, yard.hand_over(CLIENTS, TOTAL).await?);
     let recycled = yard.recycle().await?;
     drop(yard);
@@ -230,7 +226,7 @@ pub async fn measure() -> Result<Vec<Row>> {
         Row::report("Lease, release, destroy and refill", format!("{:.0} a second", recycled.rate())),
         Row {
             path: "Idle server with 500 warm benches, resident".into(),
-            ours: format!("{idle:.1} MB"),
+            ours: format!("{idle:.1} MB; {own:.1} MB without the program's file"),
             baseline: "resalloc, measured apart: 60 MB".into(),
             target: "half".into(),
             met: idle <= 30.0,

@@ -3,6 +3,7 @@
 mod baseline;
 mod clients;
 mod containers;
+mod database;
 mod events;
 mod hand_over;
 mod layers;
@@ -22,7 +23,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 /// `BENCHYARD_BINARY` picks another build.
@@ -74,6 +75,16 @@ fn output(command: &mut Command) -> Result<String> {
 fn seconds<T>(work: impl FnOnce() -> Result<T>) -> Result<f64> {
     let started = Instant::now();
     work().map(|_| started.elapsed().as_secs_f64())
+}
+
+async fn until<T>(what: &str, mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+    for _ in 0..3000 {
+        if let Ok(done) = attempt().await {
+            return Ok(done);
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    attempt().await.with_context(|| format!("waited in vain for {what}"))
 }
 
 /// Measurements of one thing, in order of size.

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -10,9 +10,9 @@ use benchyard::ids::ServerId;
 use benchyard::store::{LeaseFate, Postgres, Roster, Run, RunState, Store};
 use benchyard::term::Term;
 use benchyard::{job, results};
-use rustix::process::{Pid, Signal, kill_process};
 use tokio::runtime::Runtime;
 
+use crate::database::Database;
 use crate::{Row, Sample, output, seconds};
 
 const TESTS: usize = 45_000;
@@ -88,28 +88,14 @@ fn parse_and_store(runtime: &Runtime, store: &Store) -> Result<(f64, f64)> {
     Ok((1000.0 * all, 1000.0 * held))
 }
 
-struct Database(Child);
-
-impl Drop for Database {
-    fn drop(&mut self) {
-        _ = kill_process(Pid::from_child(&self.0), Signal::QUIT);
-        _ = self.0.wait();
-    }
-}
-
-async fn postgres(folder: &Path) -> Result<(Store, Database)> {
-    let mut serve = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("scripts/postgres"));
-    let server = Database(serve.arg("serve").arg(folder).stderr(Stdio::null()).spawn()?);
-    let database = Postgres(format!("postgres:///postgres?host={}&user=benchyard", folder.display()).parse()?);
-    for _ in 0..600 {
-        if let Ok(mut roster) = Roster::open(database.clone()).await {
-            let lead = roster.look().await?.lead;
-            let epoch = roster.seize(ServerId::random(), &lead).await?.context("another server leads")?;
-            return Ok((Store::lead(&database, Term::new(epoch, Duration::MAX)).await?, server));
-        }
-        tokio::time::sleep(Duration::from_millis(100)).await;
-    }
-    anyhow::bail!("PostgreSQL did not start; run `scripts/install postgres`")
+async fn postgres() -> Result<(Store, Database)> {
+    let server = Database::start().await?;
+    let database =
+        Postgres(format!("postgres:///postgres?host={}&user=benchyard", server.folder.path().display()).parse()?);
+    let mut roster = Roster::open(database.clone()).await?;
+    let lead = roster.look().await?.lead;
+    let epoch = roster.seize(ServerId::random(), &lead).await?.context("another server leads")?;
+    Ok((Store::lead(&database, Term::new(epoch, Duration::MAX)).await?, server))
 }
 
 fn compare(runtime: &Runtime, store: &Store, database: &str) -> Result<Vec<Row>> {
@@ -138,10 +124,10 @@ fn compare(runtime: &Runtime, store: &Store, database: &str) -> Result<Vec<Row>>
 }
 
 pub fn measure() -> Result<Vec<Row>> {
-    let (runtime, folder) = (Runtime::new()?, tempfile::tempdir()?);
+    let runtime = Runtime::new()?;
     let sqlite = runtime.block_on(Store::open(&std::env::current_dir()?.join("db")))?;
     let mut rows = compare(&runtime, &sqlite, "SQLite")?;
-    let (store, _server) = runtime.block_on(postgres(folder.path()))?;
+    let (store, _server) = runtime.block_on(postgres())?;
     rows.extend(compare(&runtime, &store, "PostgreSQL")?);
     runtime.block_on(futures_util::future::join(sqlite.close(), store.close()));
     Ok(rows)

@@ -28,6 +28,8 @@ pub use stream::Stream;
 const PATIENCE: Duration = Duration::from_secs(600);
 /// Of any reply but a listing.
 const MAX_REPLY: usize = 1 << 20;
+/// Every warm bench has two. They join a short message to its header; longer ones pass them by.
+const BUFFER: usize = 2 << 10;
 
 /// The agent itself, a static program.
 pub static AGENT: &[u8] = include_bytes!(concat!(env!("BENCHYARD_GUEST_PROGRAMS"), "/agent"));
@@ -84,9 +86,9 @@ impl Guest {
     /// Waits, without a deadline of its own, until the agent answers.
     pub async fn greet(channel: Channel, epoch: u64) -> io::Result<Guest> {
         let Channel { from, mut to } = channel;
-        let mut from = BufReader::with_capacity(frame::CHUNK, from);
+        let mut from = BufReader::with_capacity(BUFFER, from);
         handshake::greet(&mut from, &mut to, u64::from_le_bytes(crate::ids::random()), epoch).await?;
-        let channel = tokio::io::join(from, BufWriter::new(to)).compat();
+        let channel = tokio::io::join(from, BufWriter::with_capacity(BUFFER, to)).compat();
         let mut connection = yamux::Connection::new(channel, mux_config(), yamux::Mode::Client);
         let (wanted, mut wishes) = mpsc::channel::<oneshot::Sender<_>>(16);
         let mut wish = None;

@@ -62,7 +62,7 @@ impl Postgres {
     pub async fn copy_to(&self, file: &Path) -> Result<()> {
         let mut connection = self.connect().await.with_context(|| self.cannot_open())?;
         let mut from = connection.begin_with("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY").await?;
-        let (version, pool) = (roster::version(&mut from).await?, sqlite::connect(file, 1).await?);
+        let (version, pool) = (roster::version(&mut from).await?, sqlite::connect(file).await?);
         ensure!(sqlite::MIGRATIONS.version_exists(version), super::TooNew(version));
         sqlite::MIGRATIONS.run_to(version, &pool).await?;
         let mut to = pool.begin().await?;

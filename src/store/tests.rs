@@ -463,7 +463,7 @@ async fn each_released_format_opens_whole_and_a_newer_one_does_not() -> Result<(
     assert_eq!(hex::encode(&sqlite::MIGRATIONS.iter().next().unwrap().checksum[..8]), "193c05829c583c3e");
     for version in versions(&sqlite::MIGRATIONS) {
         let dir = tempfile::tempdir()?;
-        let (file, former) = (dir.path().join("db"), sqlite::connect(&dir.path().join("db"), 1).await?);
+        let (file, former) = (dir.path().join("db"), sqlite::connect(&dir.path().join("db")).await?);
         sqlite::MIGRATIONS.run_to(version, &former).await?;
         query("INSERT INTO providers (name, owner, epoch, draining) VALUES ('here', 'host', 1, 1)")
             .execute(&former)
