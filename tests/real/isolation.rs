@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::support::{HOST, LINK_LOCAL, OUTSIDE, run, until};
 use crate::yard::{Flavour, Yard, tiny};
 
-on!(promise_1_racing_clients_never_share_a_bench: Podman, Libvirt);
+on!(promise_1_racing_clients_never_share_a_bench: Podman; also Libvirt);
 fn promise_1_racing_clients_never_share_a_bench(flavour: Flavour) {
     let yard = Yard::start(flavour, &[("roles/r.yaml", &tiny("pool: { warm: 8, max: 8 }"))]);
     yard.warm("r", 8);
