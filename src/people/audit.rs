@@ -12,7 +12,7 @@ use crate::store::AuditEntry;
 
 const GATHER: Duration = Duration::from_millis(500);
 /// Of one transaction, which a hand-over may have to wait for.
-const BATCH: usize = 64;
+const BATCH: usize = 32;
 
 #[derive(Default)]
 pub struct Unwritten {

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use futures_util::FutureExt;
+use tokio::time::timeout;
 use tracing::error;
 
 use super::clock::{Reading, end_impossible_pauses};
@@ -27,6 +28,9 @@ const SAFETY_NET: Duration = Duration::from_secs(5);
 /// A pass reads every bench. While nobody waits, it rests this many times as long as that took.
 const REST_FACTOR: u32 = 10;
 const LONGEST_REST: Duration = Duration::from_secs(3);
+/// It also lets a burst of hand-overs have the CPU first.
+const LULL: Duration = Duration::from_millis(10);
+const LONGEST_BURST: Duration = Duration::from_millis(500);
 
 const STUCK_AFTER: Duration = Duration::from_secs(60);
 
@@ -53,10 +57,13 @@ impl Pool {
                 (Duration::ZERO, Duration::from_secs(1))
             });
             let soon = async {
-                if !rest.is_zero() {
-                    tokio::time::sleep(rest).await;
+                if rest.is_zero() {
+                    return self.wake_soon.notified().await;
                 }
+                tokio::time::sleep(rest).await;
                 self.wake_soon.notified().await;
+                let burst = async { while timeout(LULL, self.wake_soon.notified()).await.is_ok() {} };
+                _ = timeout(LONGEST_BURST, burst).await;
             };
             tokio::select! {
                 biased;

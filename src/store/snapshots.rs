@@ -74,7 +74,8 @@ impl Store {
     /// and as of one moment.
     pub async fn machines(&self) -> Result<(Vec<Snapshot>, Vec<Bench>)> {
         let live = select_snapshots!(
-            "WHERE state IN ('building', 'trial', 'serving', 'failed') OR id IN (SELECT snapshot FROM benches) ORDER BY created_at"
+            "WHERE id IN (SELECT id FROM snapshots WHERE state IN ('building', 'trial', 'serving', 'failed')
+             UNION SELECT snapshot FROM benches) ORDER BY created_at"
         );
         let mut tx = self.readers.begin().await?;
         let snapshots = query_as(live).fetch_all(&mut *tx).await?;

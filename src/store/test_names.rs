@@ -4,8 +4,8 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result};
+use aws_lc_rs::digest::{SHA256, digest};
 use parking_lot::Mutex;
-use sha2::{Digest, Sha256};
 use sqlx::{AssertSqlSafe, query, query_as, query_scalar};
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
@@ -32,8 +32,9 @@ pub(super) struct Interned {
 }
 
 pub(super) fn id(suite: &str, name: &str) -> i64 {
-    let hash = Sha256::new().chain_update(suite.len().to_le_bytes()).chain_update(suite).chain_update(name).finalize();
-    i64::from_le_bytes(std::array::from_fn(|index| hash[index]))
+    // Unlike sha2, this has vector code for CPUs without SHA instructions.
+    let hash = digest(&SHA256, &[&suite.len().to_le_bytes(), suite.as_bytes(), name.as_bytes()].concat());
+    i64::from_le_bytes(std::array::from_fn(|index| hash.as_ref()[index]))
 }
 
 impl Interned {
