@@ -79,6 +79,7 @@ pub fn measure() -> Result<Vec<Row>> {
     let clone_memory = Sample::of(idle.len(), |index| private_mebibytes(&idle[index]))?;
     let warm = Sample::of(21, |_| run_true(3))?;
     let jobs = Sample::of(1, |_| in_a_row(&server, 100))?;
+    eprintln!("  empty: {}; warm: {}; in a row: {}", empty.show("s"), warm.show("s"), jobs.show("s"));
     let cost = cost_of_a_bench("VM", |warm| set_warm(&server, warm).map(drop))?;
     set_warm(&server, 0)?;
     let recipe = Sample::of(3, |round| {

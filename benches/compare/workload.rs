@@ -64,7 +64,7 @@ interpreter_python = /usr/bin/python3\n[ssh_connection]\npipelining = True\n";
     ];
     files.extend(
         ["lab/roles/thirty-0.yaml", "lab/roles/thirty-1.yaml", "lab/roles/thirty-2.yaml"]
-            .map(|path| (path, role("thirty", ""))),
+            .map(|path| (path, role("thirty", "layers: false"))),
     );
     files
 }

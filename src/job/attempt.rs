@@ -68,7 +68,7 @@ impl Attempt<'_> {
         tokio::select! {
             biased;
             ended = lease_ends => ended,
-            outcome = attempt.work(&lease) => outcome,
+            outcome = attempt.before_refill(attempt.work(&lease)) => outcome,
         }
     }
 
@@ -95,9 +95,8 @@ impl Attempt<'_> {
             }
             let notes = self.driver.examine(lease, self.cause.as_ref()).await?;
             let all = futures_util::future::try_join_all(self.benches.keys().map(|&slot| self.prepare(slot)));
-            let prepared = timeout(TRANSFER, self.before_refill(all))
-                .await
-                .context("the bench did not take its files within half an hour")??;
+            let prepared =
+                timeout(TRANSFER, all).await.context("the bench did not take its files within half an hour")??;
             let share = self.share().await?;
             if share.as_ref().is_some_and(|share| share.files.is_empty()) {
                 return Ok(without_results(Ending::Cancelled(shards::SPARE.into())));
@@ -122,17 +121,14 @@ impl Attempt<'_> {
         Ok((ending(), results, notes))
     }
 
-    /// Making the next bench takes more CPU than a checkout, and on a small host would double its time.
+    /// Making the next bench takes more CPU than a checkout or a short command, and on a small host would
+    /// double their time. The end of a run wakes the pool too.
     async fn before_refill<T>(&self, work: impl Future<Output = T>) -> T {
-        let mut work = std::pin::pin!(work);
-        // `benchyard run` has woken the pool already.
-        if self.cause.is_some() {
-            let early = timeout(HEAD_START, &mut work).await;
-            self.driver.runs.pool.wake();
-            if let Ok(done) = early {
-                return done;
-            }
+        let mut work = Box::pin(work);
+        if let Ok(done) = timeout(HEAD_START, &mut work).await {
+            return done;
         }
+        self.driver.runs.pool.wake();
         work.await
     }
 

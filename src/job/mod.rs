@@ -214,7 +214,6 @@ impl Runs {
             return stored.ok_or(error).inspect(|_| self.adopt(id)).inspect_err(|_| self.folders.clear_pending(id));
         }
         self.launch(run.clone());
-        self.pool.wake();
         Ok(run)
     }
 

@@ -143,7 +143,7 @@ const PAGE: &str = select_leases!(
 );
 
 /// With `OR`, PostgreSQL would read every lease that there has been.
-const FIND: &str = "SELECT id FROM leases WHERE id IN (SELECT $1 UNION ALL SELECT id FROM leases WHERE name = $1
+const FIND: &str = "SELECT id FROM leases WHERE id IN (SELECT id FROM leases WHERE id = $1 OR name = $1
     UNION ALL SELECT lease FROM slots WHERE bench = $1 OR name = $1)
     ORDER BY state IN ('waiting', 'active') DESC, created_at DESC LIMIT 1";
 
