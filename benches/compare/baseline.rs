@@ -53,9 +53,10 @@ impl Baseline {
         sh("virsh destroy baseline 2>/dev/null || true")?;
         seconds(|| {
             sh("qemu-img create -q -f qcow2 -F qcow2 -b ready.qcow2 disk.qcow2; virsh create baseline.xml")?;
-            // Short attempts, so that TCP's growing pauses don't add to the boot.
+            // Short attempts, so that TCP's growing pauses don't add to the boot. With a second, a slow
+            // host's sshd would never catch up with those that were given up.
             sh(&format!(
-                "for try in $(seq 3000); do ssh -o ConnectTimeout=1 {SSH} true && exit; sleep 0.1; done; false"
+                "for try in $(seq 3000); do ssh -o ConnectTimeout=3 {SSH} true && exit; sleep 0.1; done; false"
             ))
         })
     }
