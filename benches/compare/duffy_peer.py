@@ -1,4 +1,4 @@
-"""Serves Duffy at its best: `duffy_peer.py SOCKET_FOLDER NODES`, with PostgreSQL and Redis there."""
+"""Serves Duffy at its best: `duffy_peer.py FOLDER NODES`, with its databases' sockets there."""
 
 import sys
 from typing import Optional
@@ -21,9 +21,13 @@ async def no_ssh(node: str, cmd: str, stdin_text: Optional[str] = None) -> str:
 def main(folder: str, nodes: int) -> None:
     url = f"://benchyard@/postgres?host={folder}"
     redis = f"redis+socket://{folder}/redis"
-    urls = {"sync_url": f"postgresql+psycopg2{url}", "async_url": f"postgresql+asyncpg{url}"}
+    sqlalchemy = {
+        "sync_url": f"postgresql+psycopg2{url}",
+        "async_url": f"postgresql+asyncpg{url}",
+        "pool_size": 20,
+    }
     config.update({
-        "database": {"sqlalchemy": {**urls, "pool_size": 20}},
+        "database": {"sqlalchemy": sqlalchemy},
         "tasks": {"celery": {"broker_url": redis, "result_backend": redis}},
         "defaults": {"session-lifetime": "6h", "session-lifetime-max": "12h", "node-quota": 10},
         "nodepools": {"abstract": {}, "concrete": {}},
