@@ -86,7 +86,7 @@ fn contract(flavour: Flavour) {
             provider.stop(two.bench).await.unwrap();
             assert!(!provider.is_running(two.bench).await.unwrap());
             provider.start(&two).await.unwrap();
-            let second = Guest::greet(provider.connect(two.bench).await.unwrap(), 1).await.unwrap();
+            let second = await_boot(&provider, &two).await;
             assert_eq!(sh(&second, "cat /etc/built").await, "own\n");
         } else {
             assert!(provider.stop(two.bench).await.is_err() && provider.is_running(two.bench).await.unwrap());
@@ -156,7 +156,20 @@ fn machine(origin: &Origin) -> Machine {
 async fn start(provider: &Arc<dyn Provider>, machine: &Machine) -> Guest {
     provider.create(machine).await.unwrap();
     provider.arrive(machine, &Progress::default()).await.unwrap();
-    Guest::greet(provider.connect(machine.bench).await.unwrap(), 1).await.unwrap()
+    await_boot(provider, machine).await
+}
+
+/// A channel may end while a slow guest boots. The server then opens another too.
+async fn await_boot(provider: &Arc<dyn Provider>, machine: &Machine) -> Guest {
+    let (greet, began) =
+        (async || Guest::greet(provider.connect(machine.bench).await.unwrap(), 1).await, std::time::Instant::now());
+    for _ in 0..5 {
+        match greet().await {
+            Ok(guest) => return guest,
+            Err(error) => eprintln!("no greeting after {:?}: {error}", began.elapsed()),
+        }
+    }
+    greet().await.unwrap()
 }
 
 async fn sh(guest: &Guest, script: &str) -> String {
