@@ -99,6 +99,39 @@ id!(RunId, "run", "r-");
 id!(ProcessId, "process", "p-");
 id!(MessageId, "message", "m-");
 id!(ServerId, "server", "");
+id!(IncidentId, "incident", "i-");
+
+/// A hash of a test's suite and name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, utoipa::ToSchema)]
+#[schema(value_type = String)]
+pub struct TestId(pub i64);
+
+impl TestId {
+    pub fn of(suite: &str, name: &str) -> TestId {
+        use aws_lc_rs::digest::{SHA256, digest};
+        // Unlike sha2, this has vector code for CPUs without SHA instructions.
+        let hash = digest(&SHA256, &[&suite.len().to_le_bytes(), suite.as_bytes(), name.as_bytes()].concat());
+        TestId(i64::from_le_bytes(std::array::from_fn(|index| hash.as_ref()[index])))
+    }
+}
+
+impl fmt::Display for TestId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "t-{:016x}", self.0)
+    }
+}
+
+impl FromStr for TestId {
+    type Err = BadId;
+
+    fn from_str(text: &str) -> Result<TestId, BadId> {
+        let digits = text.strip_prefix("t-").filter(|digits| digits.len() == 16);
+        let id = digits.and_then(|digits| u64::from_str_radix(digits, 16).ok());
+        id.map(|id| TestId(id.cast_signed())).ok_or_else(|| BadId { text: text.into(), what: "test", prefix: "t-9f8e" })
+    }
+}
+
+serde_as_text!(TestId);
 
 /// One of the times that a snapshot's build freezes its machine. It starts the names of the parts that this makes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,7 +1,7 @@
 //! A point in time, as the store keeps it and the API shows it.
 
 use std::fmt;
-use std::ops::Add;
+use std::ops::{Add, Sub};
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -31,6 +31,11 @@ impl Moment {
         self.0
     }
 
+    /// The start of the stretch of this length that it falls in.
+    pub fn floor(self, grain: Duration) -> Moment {
+        Moment(self.0 - self.0.rem_euclid(grain.as_micros() as i64))
+    }
+
     /// Zero if `earlier` is later.
     pub fn since(self, earlier: Moment) -> Duration {
         Duration::from_micros(self.0.saturating_sub(earlier.0).max(0) as u64)
@@ -42,6 +47,14 @@ impl Add<Duration> for Moment {
 
     fn add(self, span: Duration) -> Moment {
         Moment(self.0.saturating_add(span.as_micros().try_into().unwrap_or(i64::MAX)))
+    }
+}
+
+impl Sub<Duration> for Moment {
+    type Output = Moment;
+
+    fn sub(self, span: Duration) -> Moment {
+        Moment(self.0.saturating_sub(span.as_micros().try_into().unwrap_or(i64::MAX)))
     }
 }
 

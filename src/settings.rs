@@ -21,7 +21,7 @@ use serde::Deserialize;
 use crate::lab::Remote;
 use crate::units::{ByteSize, Span};
 pub use forge::{Forge, ForgeKind, Forges};
-pub use notify::{Destination, DestinationKind, Smtp, SmtpTls};
+pub use notify::{Destination, DestinationKind, Heartbeat, Smtp, SmtpTls};
 pub use provider::{Accelerator, CloneFrom, Provider, ProviderKind, PullPolicy};
 pub use repositories::RepositoryAccess;
 pub use retention::{Limits, Retention, Unused};
@@ -37,6 +37,7 @@ pub struct Settings {
     pub web: web::Web,
     pub smtp: Option<Smtp>,
     pub notify: BTreeMap<String, Destination>,
+    pub heartbeat: Option<Heartbeat>,
     /// The jobs whose badges need no token; `*` for all.
     pub public_badges: Vec<String>,
     pub data: PathBuf,
@@ -68,6 +69,7 @@ impl Default for Settings {
             web: Default::default(),
             smtp: None,
             notify: BTreeMap::new(),
+            heartbeat: None,
             public_badges: Vec::new(),
             data: "data".into(),
             database: None,

@@ -6,6 +6,7 @@ mod containers;
 mod database;
 mod events;
 mod hand_over;
+mod history;
 mod layers;
 mod memory;
 mod pages;
@@ -184,6 +185,7 @@ fn main() -> Result<()> {
         Some("containers") => containers::measure()?,
         Some("events") => events::measure()?,
         Some("hand-over") => hand_over::measure()?,
+        Some("history") => history::measure()?,
         Some("layers") => layers::measure()?,
         Some("results") => results::measure()?,
         Some("scale") => scale::measure()?,

@@ -15,7 +15,7 @@ use tokio::runtime::Runtime;
 use crate::database::Database;
 use crate::{Row, Sample, output, seconds};
 
-const TESTS: usize = 45_000;
+pub const TESTS: usize = 45_000;
 const ROUNDS: usize = 7;
 
 /// Prints the milliseconds until the file is loaded, and until each test has been read from it.
@@ -35,7 +35,7 @@ print(1000 * (loaded - start), 1000 * (end - start))
 "#;
 
 /// As pytest writes it. One test in 200 fails with a trace, and one in 30 is skipped. No two projects share a name.
-fn write_report(project: usize) -> Result<()> {
+pub fn write_report(project: usize) -> Result<()> {
     let words =
         ["order", "refund", "invoice", "basket", "coupon", "address", "payment", "stock", "search", "login", "tax"];
     let mut xml =
@@ -67,7 +67,7 @@ fn write_report(project: usize) -> Result<()> {
 }
 
 /// The milliseconds in all, and those for which the writer was held.
-fn parse_and_store(runtime: &Runtime, store: &Store) -> Result<(f64, f64)> {
+pub fn parse_and_store(runtime: &Runtime, store: &Store) -> Result<(f64, f64)> {
     let (run, mut held) = (Run::new(0, "{}".into()), 0.0);
     runtime.block_on(async {
         let mut tx = store.begin().await?;

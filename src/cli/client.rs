@@ -276,7 +276,7 @@ impl Login {
             "no token came on standard input; try `benchyard login {url} < data/admin.token`"
         );
         let client = Client::to(url.clone(), &token)?;
-        client.get::<serde_json::Value>(&["providers"]).await?;
+        client.get::<serde_json::Value>(&["lab"]).await?;
         let path = login_file()?;
         let folder = path.parent().context("the login has no folder")?;
         std::fs::create_dir_all(folder)?;

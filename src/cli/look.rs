@@ -17,7 +17,6 @@ use crate::web::leases::LeaseView;
 use crate::web::runs::{Page, RunView};
 pub use crate::web::word;
 
-/// A state as the API spells it.
 pub fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
@@ -26,6 +25,10 @@ pub fn or_dash(value: Option<impl ToString>) -> String {
 pub fn roughly(span: Duration) -> Span {
     let seconds = span.as_secs();
     Span(Duration::from_secs(if seconds < 600 { seconds } else { seconds / 60 * 60 }))
+}
+
+pub fn age(at: Moment) -> String {
+    roughly(Moment::now().since(at)).to_string()
 }
 
 pub async fn pools(client: &Client, json: bool) -> Result<()> {
@@ -124,6 +127,9 @@ pub struct Runs {
     /// Only those older than this run
     #[arg(long, value_name = "RUN")]
     before: Option<RunId>,
+    /// List the repeats of this run, which are otherwise left out
+    #[arg(long, value_name = "RUN")]
+    repeats_of: Option<RunId>,
 }
 
 impl Runs {
@@ -132,7 +138,13 @@ impl Runs {
             .call(
                 Method::GET,
                 &["runs"],
-                &Page { job: self.job, state: self.state, limit: Some(self.limit), before: self.before },
+                &Page {
+                    job: self.job,
+                    state: self.state,
+                    limit: Some(self.limit),
+                    before: self.before,
+                    repeats_of: self.repeats_of,
+                },
             )
             .await?;
         if json {
@@ -154,7 +166,7 @@ impl Runs {
                 word(run.state),
                 or_dash(run.exit_code),
                 or_dash(tests),
-                roughly(Moment::now().since(run.created_at)).to_string(),
+                age(run.created_at),
                 or_dash(took),
                 what,
             ]
@@ -208,14 +220,32 @@ impl Logs {
     }
 }
 
-pub async fn download(client: &Client, id: RunId, dir: Option<PathBuf>) -> Result<()> {
-    let RunView { state, .. } = client.get(&["runs", &id.to_string()]).await?;
-    ensure!(
-        state.is_final(),
-        "run {id} is {}, and its files are collected at its end; `benchyard logs {id} --follow` waits for that",
-        word(state)
-    );
-    super::run::download(client, id, &dir.unwrap_or(id.to_string().into())).await
+#[derive(clap::Args)]
+pub struct Download {
+    run: RunId,
+    /// The folder to put them in [default: the run's id]
+    dir: Option<PathBuf>,
+    /// Fetch them with the log and the report as RUN.tar.gz, by default into this folder
+    #[arg(long)]
+    archive: bool,
+}
+
+impl Download {
+    pub async fn execute(self, client: &Client) -> Result<()> {
+        let id = self.run.to_string();
+        if self.archive {
+            let archive = client.once(client.request(Method::GET, &["runs", &id, "archive"])).await?;
+            let file = self.dir.unwrap_or(".".into()).join(format!("{id}.tar.gz"));
+            return super::run::save(archive, &file).await.and_then(|()| print(file.display()));
+        }
+        let RunView { state, .. } = client.get(&["runs", &id]).await?;
+        ensure!(
+            state.is_final(),
+            "run {id} is {}, and its files are collected at its end; `benchyard logs {id} --follow` waits for that",
+            word(state)
+        );
+        super::run::download(client, self.run, &self.dir.unwrap_or(id.into())).await
+    }
 }
 
 pub async fn cancel(client: &Client, id: RunId, json: bool) -> Result<()> {

@@ -12,9 +12,11 @@ mod jobs;
 mod lab;
 mod lease;
 mod look;
+mod monitors;
 mod outbox;
 mod power;
 mod providers;
+mod reliability;
 mod report;
 mod run;
 mod screen;
@@ -123,6 +125,23 @@ enum Command {
     Start(jobs::Start),
     /// Repeat a job's run, with the same commit, package and role version
     Rerun(jobs::Rerun),
+    /// Repeat a job's run on fresh benches, and measure how often it fails
+    Repeat(reliability::Repeat),
+    /// Show a test's outcomes across runs
+    History(reliability::History),
+    /// Show how reliable runs are, each level's figures, and the flakiest tests
+    Reliability(crate::web::reliability::ReliabilityWish),
+    /// List, set, lift and export the tests whose failures don't count
+    #[command(subcommand)]
+    Quarantine(reliability::Quarantines),
+    /// Show every monitor's runners
+    Monitors,
+    /// Restart, pause or silence a monitor's runners
+    Runner(monitors::Runner),
+    /// List the open incidents
+    Incidents(crate::web::monitors::IncidentFilter),
+    /// Say that you attend to an incident
+    Acknowledge { incident: crate::ids::IncidentId },
     /// Stop a job from starting runs, or let it again
     Pause(jobs::Pause),
     /// List runs, newest first
@@ -130,11 +149,7 @@ enum Command {
     /// Print a run's output, or the log of a role's latest build
     Logs(look::Logs),
     /// Fetch a run's result files and artifacts
-    Download {
-        run: RunId,
-        /// The folder to put them in [default: the run's id]
-        dir: Option<std::path::PathBuf>,
-    },
+    Download(look::Download),
     /// Cancel a run
     Cancel { run: RunId },
     /// Let a fork's request run, at this run's commit only and without secrets
@@ -183,10 +198,9 @@ pub fn client_main() -> u8 {
 
 fn start(usage: clap::Command, dispatch: impl AsyncFnOnce(Arguments) -> Result<u8>) -> u8 {
     // These pass on a command's status, so their own failures need one that stands apart.
-    let passes_status = std::env::args_os()
-        .skip(1)
-        .find(|word| word != "--json")
-        .is_some_and(|word| ["run", "exec", "shell", "report", "start", "rerun"].iter().any(|name| word == *name));
+    let passes_status = std::env::args_os().skip(1).find(|word| word != "--json").is_some_and(|word| {
+        ["run", "exec", "shell", "report", "start", "rerun", "repeat"].iter().any(|name| word == *name)
+    });
     let arguments = match usage.try_get_matches().and_then(|matches| Arguments::from_arg_matches(&matches)) {
         Ok(arguments) => arguments,
         Err(usage) if passes_status && usage.use_stderr() => {
@@ -194,7 +208,7 @@ fn start(usage: clap::Command, dispatch: impl AsyncFnOnce(Arguments) -> Result<u
             let stray = usage.get(ContextKind::InvalidArg).is_some_and(|word| !word.to_string().starts_with('-'));
             let takes_command = !std::env::args_os()
                 .take(3)
-                .any(|word| ["start", "rerun", "shell", "report"].iter().any(|name| word == *name));
+                .any(|word| ["start", "rerun", "repeat", "shell", "report"].iter().any(|name| word == *name));
             let lacks_dashes =
                 usage.kind() == ErrorKind::MissingRequiredArgument && !std::env::args_os().any(|word| word == "--");
             if takes_command && (lacks_dashes || usage.kind() == ErrorKind::UnknownArgument && stray) {
@@ -252,6 +266,14 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Start(start) => return start.execute(&client()?, json).await,
         Command::Rerun(rerun) => return rerun.execute(&client()?, json).await,
         Command::Jobs => jobs::list(&client()?, json).await,
+        Command::Repeat(repeat) => return repeat.execute(&client()?, json).await,
+        Command::History(history) => history.execute(&client()?, json).await,
+        Command::Reliability(wish) => reliability::report(&client()?, wish, json).await,
+        Command::Quarantine(quarantines) => quarantines.execute(&client()?, json).await,
+        Command::Monitors => monitors::board(&client()?, json).await,
+        Command::Runner(runner) => runner.execute(&client()?, json).await,
+        Command::Incidents(filter) => monitors::incidents(&client()?, filter, json).await,
+        Command::Acknowledge { incident } => monitors::acknowledge(&client()?, incident, json).await,
         Command::Pause(pause) => pause.execute(&client()?).await,
         Command::Init(_)
         | Command::Check(_)
@@ -295,7 +317,7 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Leases => look::leases(&client()?, json).await,
         Command::Runs(runs) => runs.execute(&client()?, json).await,
         Command::Logs(logs) => logs.execute(&client()?).await,
-        Command::Download { run, dir } => look::download(&client()?, run, dir).await,
+        Command::Download(download) => download.execute(&client()?).await,
         Command::Cancel { run } => look::cancel(&client()?, run, json).await,
         Command::Approve { run } => look::approve(&client()?, run, json).await,
         Command::Rebuild { role } => look::rebuild(&client()?, &role).await,

@@ -74,6 +74,9 @@ pub struct Run {
     /// Record where the run came from, such as the CI job's page
     #[arg(long, value_name = "URL")]
     link: Option<String>,
+    /// Let tests in quarantine fail the run as others do
+    #[arg(long)]
+    no_quarantine: bool,
     /// The program and its arguments, passed as they are
     #[arg(last = true, required = true)]
     command: Vec<String>,
@@ -108,6 +111,7 @@ impl Run {
             require_current,
             heartbeat: true,
             link: self.link,
+            no_quarantine: self.no_quarantine,
         };
         let mut interrupted = std::pin::pin!(interruption()?);
         let run: RunView = tokio::select! {
@@ -203,6 +207,7 @@ pub async fn conclude(client: &Client, run: &RunView, json: bool) -> Result<()> 
             .await?;
         failed
             .iter()
+            .filter(|test| !run.quarantined.contains(&test.id))
             .take(SHOWN_FAILURES)
             .filter_map(|test| failure_line(test.outcome, &test.suite, &test.name, &test.more.message))
             .for_each(say);
@@ -233,11 +238,7 @@ pub async fn download(client: &Client, run: RunId, dir: &Path) -> Result<()> {
         let response = client
             .insist(|| Ok(client.request(Method::GET, &["runs", &id, "file"]).query(&[("path", &file.path)])))
             .await?;
-        let write = async {
-            std::fs::create_dir_all(target.parent().unwrap_or(dir))?;
-            tokio::io::copy_buf(&mut body_reader(response), &mut tokio::fs::File::create(&target).await?).await
-        };
-        write.await.map(drop).with_context(|| format!("cannot write {}", target.display()))
+        save(response, &target).await
     };
     futures_util::stream::iter(files.iter().map(Ok)).try_for_each_concurrent(8, fetch).await?;
     say(format_args!(
@@ -247,4 +248,12 @@ pub async fn download(client: &Client, run: RunId, dir: &Path) -> Result<()> {
         dir.display()
     ));
     Ok(())
+}
+
+pub async fn save(response: reqwest::Response, file: &Path) -> Result<()> {
+    let write = async {
+        file.parent().map(std::fs::create_dir_all).transpose()?;
+        tokio::io::copy_buf(&mut body_reader(response), &mut tokio::fs::File::create(file).await?).await
+    };
+    write.await.map(drop).with_context(|| format!("cannot write {}", file.display()))
 }

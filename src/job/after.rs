@@ -6,7 +6,7 @@ use std::io::Seek;
 use anyhow::{Context, Result};
 
 use super::queue::{Effects, Trigger};
-use super::{Cause, Event, Runs, Upstream, WORK, for_good};
+use super::{Cause, Event, Order, Runs, Upstream, WORK, for_good};
 use crate::guest::Guest;
 use crate::store::{Run, RunState, Transaction};
 
@@ -16,12 +16,11 @@ const FOLDER: &str = "upstream";
 impl Runs {
     /// In the transaction that stores `run`'s verdict, so each pass counts exactly once.
     pub(super) async fn queue_followers(&self, tx: &mut Transaction, run: &Run, effects: &mut Effects) -> Result<()> {
-        let (Some(name), Some(cause), RunState::Passed) = (&run.job, Cause::of(run)?, run.state) else {
+        let (Some(name), Some(cause), RunState::Passed, None) = (&run.job, Cause::of(run)?, run.state, run.repeat_of)
+        else {
             return Ok(());
         };
-        let pull_request = cause.event == Event::PullRequest
-            || cause.unwatched
-            || cause.after.is_some_and(|upstream| upstream.pull_request);
+        let pull_request = cause.is_proposed();
         let mut followers = self.jobs();
         followers.retain(|job| job.follows(name, pull_request));
         if followers.is_empty() {
@@ -30,7 +29,9 @@ impl Runs {
         // A re-run stands in for the run that it repeats.
         let batch = self.pool.store.batch(tx, run.batch).await?;
         let cells: BTreeMap<_, _> = batch.iter().map(|run| (&run.cell, run)).collect();
-        if cells.values().any(|run| run.state != RunState::Passed) || cells[&run.cell].id != run.id {
+        // A monitor also starts some of its cells alone.
+        let is_whole = Order::of(run)?.job.is_none_or(|job| job.cells().len() == cells.len());
+        if !is_whole || cells.values().any(|run| run.state != RunState::Passed) || cells[&run.cell].id != run.id {
             return Ok(());
         }
         let upstream = Upstream { job: name.clone(), runs: cells.values().map(|run| run.id).collect(), pull_request };

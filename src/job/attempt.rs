@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use benchyard_agent::protocol::Access;
 use tokio::time::timeout;
 
-use super::collect::{Collector, Stamps};
+use super::collect::{Collector, Stamps, stamps};
 use super::drive::{Driver, Outcome, without_results};
 use super::progress::PASS;
 use super::shards;
@@ -19,7 +19,7 @@ use crate::lab::{JobAction, JobStep};
 use crate::pool::{Leased, Refusal};
 use crate::store::{Lease, LeaseState, Run};
 
-const TRANSFER: Duration = Duration::from_secs(1800);
+pub(super) const TRANSFER: Duration = Duration::from_secs(1800);
 const MAX_LOSSES: u32 = 100;
 /// Nothing announces a change whose commit got through although the database's answer didn't.
 const RECHECK: Duration = Duration::from_secs(10);
@@ -118,7 +118,8 @@ impl Attempt<'_> {
             .context("the bench did not hand over the run's files within half an hour")?
             .context("cannot collect the run's files")?;
         runs.folders.publish_files(self.run.id).await?;
-        Ok((ending(), results, notes))
+        let (results, remark) = self.appraise(results).await?;
+        Ok((ending(), results, remark.into_iter().chain(notes).collect()))
     }
 
     /// Making the next bench takes more CPU than a checkout or a short command, and on a small host would
@@ -178,24 +179,26 @@ impl Attempt<'_> {
                     runs.bring_files(&guest, upstream).await?;
                 }
             }
-            let listed = guest.list(WORK, &order.results).await?;
-            Ok((bench, listed.into_iter().map(|entry| (entry.path, entry.stamp)).collect()))
+            Ok((bench, stamps(&guest, &order.results).await?))
         };
         self.on_bench(slot, prepare).await
     }
 
-    async fn collect(&self) -> Result<Collector> {
-        let Driver { runs, order, progress, .. } = self.driver;
+    pub fn collector(&self) -> Result<Collector> {
+        let runs = self.driver.runs;
         let mask =
             runs.folders.mask(self.driver.whole_id())?.into_iter().chain(self.secrets.values().cloned()).collect();
-        let mut collector =
-            Collector::new(runs.folders.begin_files(self.run.id)?, runs.pool.settings.runs.max_artifacts, mask);
+        Ok(Collector::new(runs.folders.begin_files(self.run.id)?, runs.pool.settings.runs.max_artifacts, mask))
+    }
+
+    async fn collect(&self) -> Result<Collector> {
+        let (Driver { runs, order, progress, .. }, mut collector) = (self.driver, self.collector()?);
         let slots: Vec<_> = self.benches.keys().copied().filter(|&slot| self.runs_on(slot)).collect();
         for slot in &slots {
             let (guest, stale) = (runs.pool.reach(self.benches[slot]).await?, progress.lock().prepared[slot].1.clone());
             let bench = order.bench_name(*slot).filter(|_| slots.len() > 1).map(str::to_owned);
             let folder = order.shard.map(shards::folder).into_iter().chain(bench).reduce(|all, last| all + "/" + &last);
-            collector.collect(&guest, folder.as_deref(), order, &stale).await?;
+            collector.collect(&guest, folder.as_deref(), &order.results, &order.artifacts, &stale).await?;
         }
         Ok(collector)
     }

@@ -41,6 +41,8 @@ pub struct Cause {
     pub user: Option<String>,
     pub parameters: BTreeMap<String, String>,
     pub rerun_of: Option<RunId>,
+    /// It is one of the repeats that the job's `rolling` starts.
+    pub rolling: bool,
     /// It runs a stranger's code, and so gets no secrets.
     pub untrusted: bool,
     /// Its ref was chosen by hand, and is none that the job watches. It then counts as a request's run does.
@@ -82,6 +84,13 @@ impl Cause {
     /// `None` for `benchyard run`.
     pub fn of(run: &Run) -> anyhow::Result<Option<Cause>> {
         Ok(run.cause.as_deref().map(serde_json::from_str).transpose()?)
+    }
+
+    /// Whether it runs a change that may never be merged.
+    pub(super) fn is_proposed(&self) -> bool {
+        self.event == Event::PullRequest
+            || self.unwatched
+            || self.after.as_ref().is_some_and(|upstream| upstream.pull_request)
     }
 
     /// What an untrusted run is, for messages.

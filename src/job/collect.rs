@@ -37,6 +37,10 @@ static PARSERS: Semaphore = Semaphore::const_new(2);
 /// The stamp of each result file that was there before the command started.
 pub type Stamps = HashMap<String, String>;
 
+pub async fn stamps(guest: &Guest, globs: &[String]) -> Result<Stamps> {
+    Ok(guest.list(WORK, globs).await?.into_iter().map(|entry| (entry.path, entry.stamp)).collect())
+}
+
 /// Gathers from each of a run's benches in turn.
 pub struct Collector {
     root: PathBuf,
@@ -91,11 +95,18 @@ impl Collector {
 
     /// Fails only if the bench is lost. What can't be had is a note, or a problem of the results.
     /// A bench with a `name` gets a folder of its own.
-    pub async fn collect(&mut self, guest: &Guest, name: Option<&str>, order: &Order, stale: &Stamps) -> Result<()> {
+    pub async fn collect(
+        &mut self,
+        guest: &Guest,
+        name: Option<&str>,
+        results: &[String],
+        artifacts: &[String],
+        stale: &Stamps,
+    ) -> Result<()> {
         (self.bench, self.stored) = (name.map(|name| format!("{name}/")).unwrap_or_default(), BTreeSet::new());
-        let listed = list(guest, &order.results).await?.unwrap_or_else(|why| {
+        let listed = list(guest, results).await?.unwrap_or_else(|why| {
             self.problems.push(why);
-            self.found_results.extend(0..order.results.len());
+            self.found_results.extend(0..results.len());
             Vec::new()
         });
         let (old, fresh): (Vec<_>, Vec<_>) =
@@ -128,11 +139,16 @@ impl Collector {
                 Err(error) => self.problems.push(format!("cannot read the result file {path}: {error:#}")),
             }
         }
-        let artifacts = self.fetch_listed(guest, &order.artifacts, "").await?;
+        let artifacts = self.fetch_listed(guest, artifacts, "").await?;
         self.found_artifacts.extend(artifacts.iter().flat_map(|entry| &entry.globs));
         self.attach(guest, &mut all.tests, &sources).await?;
         self.report.merge(all);
         Ok(())
+    }
+
+    /// The tests so far, if all files could be read and tell of a complete run.
+    pub fn whole_report(self) -> Option<Vec<Test>> {
+        (self.problems.is_empty() && self.report.aborted.is_none()).then_some(self.report.tests)
     }
 
     /// The results, and the notes.

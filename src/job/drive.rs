@@ -209,8 +209,8 @@ impl Driver<'_> {
                 .filter(|_| !kept)
                 .map(|_| format!("the bench was not kept: {cap} are kept already (`leases.max_kept`); release one"));
             let (notes, steps) = (notes.iter().cloned().chain(refused).collect(), progress.steps.clone());
-            let (reason, shard) = (reason.clone(), shard.clone());
-            let summary = Summary { exit_code: Some(status), reason, notes, tests, kept, steps, shard };
+            let (reason, shard, findings) = (reason.clone(), shard.clone(), results.findings.clone());
+            let summary = Summary { exit_code: Some(status), reason, notes, tests, kept, steps, shard, findings };
             Ok(serde_json::to_string(&summary)?)
         };
         let stored = outcomes::pack_tests(&pool.store, results.report.tests).await;
@@ -228,6 +228,9 @@ impl Driver<'_> {
             if run.job.is_some() {
                 self.runs.announce(&mut tx, &run).await?;
                 self.runs.queue_followers(&mut tx, &run, &mut followers).await?;
+                if tests.total > 0 {
+                    pool.store.await_review(&mut tx, run.id).await?;
+                }
             }
             self.runs.commit(tx, followers).await?;
             anyhow::Ok(Some(run))
@@ -244,7 +247,11 @@ impl Driver<'_> {
             None => finished.iter().for_each(|run| pool.store.events().finished(run.state)),
         }
         info!(run = %run.id, ?state, status, reason, "finished");
-        run.job.as_ref().inspect(|job| self.runs.turns.fire(job));
+        if let Some(job) = &run.job {
+            self.runs.turns.fire(job);
+            self.runs.monitors.forget(job, &run.cell);
+            self.runs.verdicts.send_replace(());
+        }
         match self.runs.lease_of(finished.as_ref().unwrap_or(run)).await {
             Ok(Some(lease)) if lease.state != LeaseState::Active => pool.ended(&lease),
             _ => pool.wake(),

@@ -43,6 +43,22 @@ pub(super) struct Readable {
     _fetched: Option<tempfile::TempDir>,
 }
 
+/// The type of a file that a browser can show without running any of it.
+pub fn shown_as(path: &str) -> Option<&'static str> {
+    Some(match path.rsplit_once('.')?.1.to_ascii_lowercase().as_str() {
+        "png" => "image/png",
+        "jpg" | "jpeg" => "image/jpeg",
+        "gif" => "image/gif",
+        "webp" => "image/webp",
+        "txt" | "log" | "xml" | "json" | "tap" | "trx" => "text/plain; charset=utf-8",
+        _ => return None,
+    })
+}
+
+pub fn is_picture(path: &str) -> bool {
+    shown_as(path).is_some_and(|kind| kind.starts_with("image/"))
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct RunFile {
     /// Relative to the working folder.

@@ -85,7 +85,7 @@ fn document(name: &str, tests: &[TestOutcome], reason: Option<&str>) -> io::Resu
             })?;
         }
         // Not a made-up test, which would change the counts; but the file must not read as a pass.
-        let explained = tests.iter().any(|test| matches!(test.outcome, Outcome::Failed | Outcome::Errored));
+        let explained = tests.iter().any(|test| test.outcome.is_failure());
         match reason.filter(|_| !explained) {
             Some(reason) => {
                 element(xml, "testsuite", &totals("benchyard", &[]), |xml| remark(xml, "error", reason, ""))
@@ -124,7 +124,7 @@ mod tests {
         ("[ab]?", text(), text(), outcome, 0..3u32, any::<u32>()).prop_map(
             |(suite, name, said, outcome, retries, milliseconds)| {
                 let more = More { retries, message: said.clone(), details: said, attachments: Vec::new() };
-                TestOutcome { suite, name, outcome, milliseconds, more }
+                TestOutcome { id: crate::ids::TestId(0), suite, name, outcome, milliseconds, more }
             },
         )
     }

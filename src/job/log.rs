@@ -10,8 +10,9 @@ use anyhow::{Context, Result, ensure};
 use benchyard_agent::frame::{self, HEADER, Kind};
 use benchyard_agent::protocol::Exit;
 use bytes::Bytes;
-use futures_util::Stream;
-use tokio::io::{AsyncReadExt, AsyncSeekExt};
+use futures_util::{Stream, StreamExt};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncSeekExt};
+use tokio_util::io::StreamReader;
 
 use super::Runs;
 use super::stored::Pin;
@@ -96,6 +97,22 @@ impl Log {
 }
 
 impl Runs {
+    /// The output alone, without its frames.
+    pub async fn log_text(
+        &self,
+        id: RunId,
+        follow: bool,
+    ) -> Result<impl Stream<Item = io::Result<Bytes>> + Send + use<>> {
+        let frames = StreamReader::new(Box::pin(self.read_log(id, 0, follow).await?.fuse()));
+        Ok(futures_util::stream::try_unfold(frames, async |mut frames| {
+            if frames.fill_buf().await?.is_empty() {
+                return io::Result::Ok(None);
+            }
+            let frame = frame::read(&mut frames).await?;
+            Ok(Some((if frame.kind == Kind::Exit { Default::default() } else { frame.payload }, frames)))
+        }))
+    }
+
     /// A log's bytes from `offset`. With `follow`, it ends only when the run has its verdict.
     pub async fn read_log(
         &self,

@@ -4,6 +4,7 @@
 mod admit;
 mod after;
 mod aftermath;
+mod archive;
 mod attempt;
 mod cause;
 mod collect;
@@ -17,6 +18,7 @@ mod installed;
 mod junit;
 mod log;
 mod looks;
+pub mod monitor;
 mod notify;
 pub mod outbox;
 mod outcomes;
@@ -24,6 +26,7 @@ mod packages;
 mod pause;
 mod progress;
 mod queue;
+pub mod reliability;
 mod request;
 mod retention;
 mod schedule;
@@ -53,7 +56,7 @@ pub use admit::token_of;
 pub use cause::{Cause, Commit, Event, Package, Upstream};
 use drive::{for_good, is_for_good};
 pub use excerpt::{Excerpt, Stretch};
-pub use folder::{RunFile, RunFolders, inside};
+pub use folder::{RunFile, RunFolders, inside, is_picture, shown_as};
 pub use outcomes::{RankedTests, TestOutcome, pack_tests};
 pub use progress::{StepState, StepView};
 pub use queue::Observation;
@@ -82,6 +85,9 @@ pub struct Runs {
     turns: Signals<String>,
     /// Fires when a run has its upload or its split, and when a shard of it has ended.
     changes: Signals<RunId>,
+    /// Fires when a job's run has its verdict.
+    verdicts: Sender<()>,
+    monitors: monitor::Monitors,
     watch_errors: Mutex<watch::WatchErrors>,
 }
 
@@ -120,6 +126,8 @@ impl Runs {
             live: Mutex::default(),
             turns: Signals::default(),
             changes: Signals::default(),
+            verdicts: Sender::default(),
+            monitors: Default::default(),
             watch_errors: Mutex::default(),
         });
         unfinished.into_iter().for_each(|run| runs.launch(run));
@@ -127,6 +135,8 @@ impl Runs {
         runs.pool.spawn(runs.clone().adopt_for_ever());
         runs.pool.spawn(runs.clone().intern_for_ever());
         runs.watch();
+        runs.watch_reliability();
+        runs.watch_monitors();
         runs.pool.spawn(runs.clone().deliver_for_ever());
         runs.pool.spawn(notify::watch_roles(runs.pool.clone()));
         runs.pool.spawn(notify::watch_leases(runs.pool.clone()));

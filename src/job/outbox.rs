@@ -43,6 +43,13 @@ impl<E: Into<anyhow::Error>> From<E> for Undelivered {
     }
 }
 
+impl Undelivered {
+    pub fn into_error(self) -> anyhow::Error {
+        let (Undelivered::ForNow(error) | Undelivered::Throttled(error, _) | Undelivered::ForGood(error)) = self;
+        error
+    }
+}
+
 /// An HTTP answer, with the start of its body.
 pub struct Answer {
     pub status: StatusCode,
@@ -53,7 +60,10 @@ pub struct Answer {
 impl Answer {
     /// Errors leave out the URL, which may be a secret.
     pub async fn to(request: RequestBuilder) -> Result<Answer, Undelivered> {
-        let mut response = request.send().await.map_err(reqwest::Error::without_url)?;
+        Ok(Answer::of(request.send().await.map_err(reqwest::Error::without_url)?).await)
+    }
+
+    pub async fn of(mut response: reqwest::Response) -> Answer {
         let mut body = Vec::new();
         // The status says it all, so a body that breaks off is no failure.
         while body.len() < MAX_ANSWER
@@ -62,7 +72,7 @@ impl Answer {
             body.extend_from_slice(&chunk);
         }
         let body = String::from_utf8_lossy(&body).into_owned();
-        Ok(Answer { status: response.status(), headers: std::mem::take(response.headers_mut()), body })
+        Answer { status: response.status(), headers: std::mem::take(response.headers_mut()), body }
     }
 
     /// In seconds, or as a date.
@@ -111,6 +121,7 @@ impl Runs {
         match message.kind {
             MessageKind::Status => self.deliver_status(message).await,
             MessageKind::Notice => self.deliver_notice(message).await,
+            MessageKind::Bug => self.deliver_bug(message).await,
         }
     }
 
@@ -168,7 +179,7 @@ impl Runs {
                 () = store.enqueued() => {}
                 () = sleep(nap) => {}
                 _ = tidying.tick() => {
-                    let before = Moment::from_micros(Moment::now().micros() - LISTED.as_micros() as i64);
+                    let before = Moment::now() - LISTED;
                     if let Err(error) = store.forget_messages(before).await {
                         error!("cannot tidy the outbox: {error:#}");
                     }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use super::{Cause, Event, Order, Runs, Summary};
-use crate::ids::RunId;
+use crate::ids::{RunId, TestId};
 use crate::results::{Outcome, Test};
 use crate::store::{PackedTest, Run, Store, StoredTest, TestPack};
 
@@ -18,6 +18,7 @@ const OUTCOMES: [Outcome; 4] = [Outcome::Passed, Outcome::Failed, Outcome::Error
 
 #[derive(Debug, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct TestOutcome {
+    pub id: TestId,
     pub suite: String,
     pub name: String,
     pub outcome: Outcome,
@@ -62,14 +63,18 @@ fn to_stored(test: Test) -> StoredTest {
     }
 }
 
-fn has_failed(test: &PackedTest) -> bool {
-    matches!(OUTCOMES.get(usize::from(test.outcome)), Some(Outcome::Failed | Outcome::Errored))
+pub(super) fn outcome_of(test: &PackedTest) -> Result<Outcome> {
+    OUTCOMES.get(usize::from(test.outcome)).copied().context("a stored outcome is unknown")
 }
 
-fn from_stored(StoredTest { suite, name, outcome, millis, details }: StoredTest) -> Result<TestOutcome> {
-    let outcome = *OUTCOMES.get(usize::from(outcome)).context("a stored outcome is unknown")?;
+pub(super) fn has_failed(test: &PackedTest) -> bool {
+    outcome_of(test).is_ok_and(Outcome::is_failure)
+}
+
+fn from_stored((stored, packed): (StoredTest, &PackedTest)) -> Result<TestOutcome> {
+    let StoredTest { suite, name, millis, details, .. } = stored;
     let more = details.as_deref().map(serde_json::from_str).transpose()?.unwrap_or_default();
-    Ok(TestOutcome { suite, name, outcome, milliseconds: millis, more })
+    Ok(TestOutcome { id: packed.name_id, suite, name, outcome: outcome_of(packed)?, milliseconds: millis, more })
 }
 
 /// How far back a run is looked for to compare with.
@@ -105,10 +110,13 @@ impl Runs {
         self.tests_where(id, has_failed).await
     }
 
-    async fn tests_where(&self, id: RunId, wanted: fn(&PackedTest) -> bool) -> Result<Vec<TestOutcome>> {
-        let mut packed = self.pool.store.packed_tests(self.get(id).await?.id).await?;
-        packed.retain(wanted);
-        self.pool.store.unpack_tests(&packed).await?.into_iter().map(from_stored).collect()
+    pub(super) async fn tests_where(
+        &self,
+        id: RunId,
+        wanted: impl Fn(&PackedTest) -> bool,
+    ) -> Result<Vec<TestOutcome>> {
+        let packed = self.pool.store.packed_tests_where(self.get(id).await?.id, wanted).await?;
+        self.pool.store.unpack_tests(&packed).await?.into_iter().zip(&packed).map(from_stored).collect()
     }
 
     pub async fn ranked_tests(&self, run: &Run, skip: usize, take: usize) -> Result<RankedTests> {
@@ -118,13 +126,15 @@ impl Runs {
             if packed.iter().any(has_failed) { self.predecessor(&self.whole(run).await?).await? } else { None };
         let mut known = HashSet::new();
         if let Some(earlier) = compared_with {
-            known.extend(store.packed_tests(earlier).await?.into_iter().filter(has_failed).map(|test| test.name_id));
+            known.extend(store.packed_tests_where(earlier, has_failed).await?.into_iter().map(|test| test.name_id));
         }
         let is_new = |test: &PackedTest| has_failed(test).then(|| !known.contains(&test.name_id));
         packed.sort_by_cached_key(|test| std::cmp::Reverse(is_new(test)));
         let packed: Vec<_> = packed.into_iter().skip(skip).take(take).collect();
         let tests = store.unpack_tests(&packed).await?.into_iter().zip(&packed);
-        let tests = tests.map(|(stored, packed)| Ok((from_stored(stored)?, is_new(packed)))).collect::<Result<_>>()?;
+        let tests = tests
+            .map(|(stored, packed)| Ok((from_stored((stored, packed))?, is_new(packed))))
+            .collect::<Result<_>>()?;
         Ok(RankedTests { tests, compared_with })
     }
 

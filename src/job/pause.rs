@@ -14,9 +14,7 @@ impl Runs {
     pub async fn pause(self: &Arc<Self>, job: &str, by: Option<&str>) -> Result<()> {
         let Some(user) = by else { return self.resume(job).await };
         // A broken job may be paused too, so that it doesn't start as soon as it is mended.
-        if !self.pool.roles().catalog.jobs().contains_key(job) {
-            self.job(job)?;
-        }
+        self.require_job(job)?;
         self.pool.store.pause(job, user).await
     }
 

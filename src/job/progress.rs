@@ -29,6 +29,8 @@ pub struct Progress {
     pub logged: u64,
     /// A shard's test files.
     pub share: Option<Share>,
+    /// The result files from before the latest step, unless that is the first or nothing can excuse it.
+    pub stamps: Option<Stamps>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -38,6 +40,9 @@ pub struct StepRecord {
     /// Where its output starts in the log.
     pub output: u64,
     pub end: Option<(Exit, Moment)>,
+    /// It failed only because tests in quarantine did.
+    #[serde(default)]
+    pub excused: bool,
 }
 
 pub const PASS: Exit = Exit { status: 0, timed_out: false };
@@ -49,8 +54,12 @@ impl Progress {
 
     /// The first step that failed.
     pub fn failure(&self) -> Option<(usize, Exit)> {
-        let exits = self.steps.iter().enumerate().filter_map(|(index, step)| Some((index, (*step)?.end?.0)));
-        exits.into_iter().find(|(_, exit)| *exit != PASS)
+        let exit = |step: Option<StepRecord>| Some(step.filter(|step| !step.excused)?.end?.0);
+        self.steps
+            .iter()
+            .enumerate()
+            .filter_map(|(index, step)| Some((index, exit(*step)?)))
+            .find(|(_, exit)| *exit != PASS)
     }
 
     /// The start of the next attempt.
@@ -108,6 +117,7 @@ impl StepView {
                 (_, None) if over => StepState::Stopped,
                 (_, None) => StepState::Running,
                 (_, Some(PASS)) => StepState::Passed,
+                (Some(StepRecord { excused: true, .. }), _) => StepState::Passed,
                 (_, Some(_)) => StepState::Failed,
             };
             StepView {

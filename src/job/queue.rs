@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Cause, Event, Order, Runs};
 use crate::ids::RunId;
-use crate::lab::{Job, cell_label};
+use crate::lab::{Cell, Job, cell_label};
 use crate::moment::Moment;
 use crate::pool::Refusal;
 use crate::store::{Run, Transaction};
@@ -93,7 +93,8 @@ impl Runs {
             effects.superseded.extend(marked.into_iter().map(|id| (id, why.clone())));
         }
         if let Some(cause) = cause {
-            effects.queued.extend(self.queue(tx, job, cause, Some(&lane), held).await?);
+            let cells = self.cells_to_start(tx, job, &cause).await?;
+            effects.queued.extend(self.queue(tx, job, cells, cause, Some(&lane), held).await?);
         }
         Ok(())
     }
@@ -113,6 +114,7 @@ impl Runs {
         &self,
         tx: &mut Transaction,
         job: &Job,
+        cells: Vec<Cell>,
         mut cause: Cause,
         lane: Option<&str>,
         held: bool,
@@ -121,7 +123,7 @@ impl Runs {
         cause.parameters = defaults.chain(cause.parameters).collect::<BTreeMap<_, _>>();
         cause.seen_at.get_or_insert(Moment::now());
         let mut queued = Vec::<Run>::new();
-        for cell in job.cells() {
+        for cell in cells {
             let mut run = Run {
                 job: Some(job.name.clone()),
                 cell: cell_label(&cell),

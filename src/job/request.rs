@@ -72,6 +72,9 @@ pub struct RunRequest {
     pub heartbeat: bool,
     /// Where the run came from, such as a CI job's page.
     pub link: Option<String>,
+    /// Tests in quarantine fail the run as others do.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub no_quarantine: bool,
 }
 
 fn minutes<const N: u64>() -> Span {
@@ -99,6 +102,8 @@ pub struct Order {
     pub sharding: Option<Sharding>,
     /// Which shard this is, from 0. `None` for the run as a whole.
     pub shard: Option<usize>,
+    #[serde(default)]
+    pub no_quarantine: bool,
 }
 
 impl Order {
@@ -120,6 +125,7 @@ impl Order {
                 scope: format!("job {} {}", job.name, cell_label(&cell)),
             }),
             shard: None,
+            no_quarantine: false,
             cell,
             like: Vec::new(),
         }
@@ -225,6 +231,7 @@ impl RunRequest {
             like: Vec::new(),
             sharding: self.sharding(caller)?,
             shard: None,
+            no_quarantine: self.no_quarantine,
         };
         let env = self.env.clone().into_iter().chain(self.secret_env.clone()).collect();
         Ok((

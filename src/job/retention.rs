@@ -43,7 +43,7 @@ impl Runs {
     /// Only finished runs are measured, and only what is measured can expire.
     async fn measure(self: &Arc<Self>, until: &mut Moment) -> Result<()> {
         loop {
-            let since = Moment::from_micros(until.micros() - SLACK.as_micros() as i64);
+            let since = *until - SLACK;
             let (now, finished) = (Moment::now(), self.pool.store.unmeasured_runs(since).await?);
             if finished.is_empty() {
                 *until = now;
@@ -107,10 +107,11 @@ impl Runs {
     /// Drops the rows about jobs, refs, lab commits and test files that are long gone.
     async fn forget(&self) -> Result<()> {
         let (store, roles) = (&self.pool.store, self.pool.roles());
-        let before = Moment::from_micros(Moment::now().micros() - MEMORY.as_micros() as i64);
+        let before = Moment::now() - MEMORY;
         store.forget_standings(before, |job| roles.catalog.jobs().contains_key(job)).await?;
         store.forget_broken_changes(before).await?;
         store.forget_file_durations(before).await?;
+        store.forget_test_health(before).await?;
         self.forget_removed_pauses().await
     }
 

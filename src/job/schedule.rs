@@ -48,7 +48,8 @@ impl Runs {
                 soonest = next.map_or(soonest, |next| next.min(soonest));
                 if next != due {
                     // Or a schedule that is faster than its runs would fill the queue without end.
-                    let waiting = store.is_queued(&job.name, &key).await?;
+                    // A monitor's cells are held back one by one.
+                    let waiting = job.monitor.is_none() && store.is_queued(&job.name, &key).await?;
                     let cause = due.filter(|_| !waiting).map(|due| Cause {
                         event: Event::Schedule,
                         due: Some(due),

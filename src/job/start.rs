@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::queue::to_the_end;
 use super::{Cause, Order, Runs, commits};
 use crate::ids::RunId;
-use crate::lab::{Checkout, Job};
+use crate::lab::{Cell, Checkout, Job};
 use crate::pool::Refusal;
 use crate::store::{Run, Token};
 use crate::yaml;
@@ -26,7 +26,7 @@ pub struct StartWish {
     pub reference: Option<String>,
 }
 
-fn check_parameters(job: &Job, given: &BTreeMap<String, String>) -> Result<(), String> {
+pub(super) fn check_parameters(job: &Job, given: &BTreeMap<String, String>) -> Result<(), String> {
     for (name, value) in given {
         let known: Vec<_> = job.parameters.keys().map(String::as_str).collect();
         let Some(parameter) = job.parameters.get(name) else {
@@ -55,7 +55,7 @@ impl Runs {
         caller.may_steer(name)?;
         // Whoever starts a job has often just pushed it. If the lab is away, its last commit serves.
         _ = tokio::time::timeout(Duration::from_secs(5), self.pool.fetch_lab()).await;
-        let (runs, job) = (self.clone(), self.job(name)?);
+        let job = self.job(name)?;
         let StartWish { parameters, reference } = wish;
         let refusal = |why| Refusal::Invalid(format!("cannot start job {name}: {why}"));
         check_parameters(&job, &parameters).map_err(refusal)?;
@@ -70,10 +70,20 @@ impl Runs {
             cause.untrusted = cause.unwatched && !caller.is_admin();
             cause.commit = Some(commit);
         }
+        self.start_cells(job.clone(), job.cells(), cause).await
+    }
+
+    pub(super) async fn start_cells(
+        self: &Arc<Self>,
+        job: Arc<Job>,
+        cells: Vec<Cell>,
+        cause: Cause,
+    ) -> Result<Vec<Run>> {
+        let runs = self.clone();
         to_the_end(async move {
             let mut tx = runs.pool.store.begin().await?;
             runs.refuse_if_paused(&mut tx, &job.name).await?;
-            let queued = runs.queue(&mut tx, &job, cause, None, false).await?;
+            let queued = runs.queue(&mut tx, &job, cells, cause, None, false).await?;
             tx.commit().await?;
             queued.iter().for_each(|run| runs.launch(run.clone()));
             Ok(queued)
@@ -81,8 +91,8 @@ impl Runs {
         .await
     }
 
-    /// The same steps, cell, commit, package, parameters and role versions. What was never approved still isn't.
-    pub async fn rerun(self: &Arc<Self>, caller: &Token, id: RunId) -> Result<Run> {
+    /// A finished run, and what gives another the same steps, cell, commit, package, parameters and role versions.
+    pub(super) async fn to_repeat(&self, caller: &Token, id: RunId) -> Result<(Run, Order, Cause)> {
         let former = self.own(caller, id).await?;
         if let Some(whole) = former.parent {
             bail!(Refusal::Invalid(format!("run {id} is a shard, which is not repeated alone; repeat run {whole}")));
@@ -97,19 +107,38 @@ impl Runs {
         let had =
             self.lease_of(&former).await?.and_then(|lease| lease.slots.iter().map(|slot| slot.snapshot).collect());
         order.like = had.filter(|_| order.like.is_empty()).unwrap_or(order.like);
-        let cause = Cause { user: Some(caller.user.clone()), rerun_of: Some(id), ..cause };
-        let Run { job, cell, batch, lane, held, slot, .. } = former;
-        let (cause, request) = (Some(serde_json::to_string(&cause)?), serde_json::to_string(&order)?);
-        let (runs, run) = (self.clone(), Run { job, cell, batch, cause, lane, held, ..Run::new(slot, request) });
+        Ok((former, order, Cause { user: Some(caller.user.clone()), rerun_of: Some(id), rolling: false, ..cause }))
+    }
+
+    /// What was never approved still isn't.
+    pub async fn rerun(self: &Arc<Self>, caller: &Token, id: RunId) -> Result<Run> {
+        let (former, order, cause) = self.to_repeat(caller, id).await?;
+        let run = Run { lane: former.lane.clone(), batch: former.batch, ..again(&former, &order, &cause)? };
+        self.enqueue(vec![run.clone()]).await.map(|()| run)
+    }
+
+    /// Runs of one job.
+    pub(super) async fn enqueue(self: &Arc<Self>, queued: Vec<Run>) -> Result<()> {
+        let runs = self.clone();
         to_the_end(async move {
             let mut tx = runs.pool.store.begin().await?;
-            runs.refuse_if_paused(&mut tx, run.job.as_deref().unwrap_or_default()).await?;
-            runs.pool.store.insert_run(&mut tx, &run).await?;
-            runs.announce(&mut tx, &run).await?;
+            let job = queued.first().and_then(|run| run.job.as_deref());
+            runs.refuse_if_paused(&mut tx, job.unwrap_or_default()).await?;
+            for run in &queued {
+                runs.pool.store.insert_run(&mut tx, run).await?;
+                runs.announce(&mut tx, run).await?;
+            }
             tx.commit().await?;
-            runs.launch(run.clone());
-            Ok(run)
+            queued.into_iter().for_each(|run| runs.launch(run));
+            Ok(())
         })
         .await
     }
+}
+
+/// A new run of the same job and cell.
+pub(super) fn again(former: &Run, order: &Order, cause: &Cause) -> Result<Run> {
+    let Run { job, cell, held, slot, repeat_of, .. } = former.clone();
+    let cause = Some(serde_json::to_string(cause)?);
+    Ok(Run { job, cell, cause, held, repeat_of, ..Run::new(slot, serde_json::to_string(order)?) })
 }

@@ -55,7 +55,11 @@ impl Runs {
             on: in_words(&job.on),
             parameters: job.parameters.clone(),
             cells: job.matrix.iter().map(|(_, values)| values.len()).product(),
-            problems: secrets.map(|error| format!("{error:#}")).chain(self.unknown_destinations(job)).collect(),
+            problems: secrets
+                .map(|error| format!("{error:#}"))
+                .chain(self.unknown_destinations(job))
+                .chain(self.bug_problem(job))
+                .collect(),
             watch_errors: self.unmatched_filters(job).into_iter().chain(failed_looks).collect(),
             next_due: job.on.schedule.iter().filter_map(|schedule| schedule.after(Moment::now())).min(),
             ..JobStatus::default()

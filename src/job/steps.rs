@@ -44,9 +44,11 @@ impl Attempt<'_> {
             };
             let clock = Instant::now();
             let exit = self.execute(index, record).await?;
+            let (end, took) = (Some((exit, Moment::now())), clock.elapsed());
+            let excused = !failed && self.is_excused(index, exit).await?;
             let mut progress = progress.lock();
-            progress.steps[index] = Some(StepRecord { end: Some((exit, Moment::now())), ..record });
-            progress.spent += if step.always { Duration::ZERO } else { clock.elapsed() };
+            progress.steps[index] = Some(StepRecord { end, excused, ..record });
+            progress.spent += if step.always { Duration::ZERO } else { took };
         }
         Ok(())
     }
@@ -84,9 +86,11 @@ impl Attempt<'_> {
             allowed: self.steps[index].allowed(order.timeout.0.saturating_sub(next.spent)),
             output: logged + if heading.is_empty() { 0 } else { (HEADER + heading.len()) as u64 },
             end: None,
+            excused: false,
         };
         next.steps.push(Some(record));
         next.logged = logged;
+        next.stamps = self.stamps_before(index).await?;
         let (store, main) = (&runs.pool.store, self.benches[&self.run.slot]);
         let mut tx = store.begin().await?;
         let on = (main.bench, main.snapshot);

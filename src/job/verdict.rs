@@ -4,6 +4,7 @@ use benchyard_agent::protocol::Exit;
 use serde::{Deserialize, Serialize};
 
 use super::progress::StepRecord;
+use super::reliability::Findings;
 use super::shards::ShardEnd;
 use crate::results::{Counts, Report};
 use crate::store::{Run, RunState};
@@ -44,6 +45,7 @@ pub struct Results {
     pub problem: Option<String>,
     /// The tests that the run's shards have stored, and `report` therefore lacks.
     pub of_shards: Counts,
+    pub findings: Findings,
 }
 
 impl Results {
@@ -66,6 +68,8 @@ pub struct Summary {
     pub steps: Vec<Option<StepRecord>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shard: Option<ShardEnd>,
+    #[serde(default)]
+    pub findings: Findings,
 }
 
 impl Summary {
@@ -78,7 +82,7 @@ impl Summary {
 /// The state, the exit status and the reason. The first rule that matches decides.
 pub fn verdict(ending: &Ending, results: &Results) -> (RunState, u8, Option<String>) {
     let counts = results.counts();
-    let broken = counts.failed + counts.errored;
+    let broken = (counts.failed + counts.errored).saturating_sub(results.findings.excused);
     let (state, status, reason) = match ending {
         Ending::Fault(why) => (RunState::Errored, ERRORED, why.clone()),
         Ending::Cancelled(why) => (RunState::Cancelled, ERRORED, why.clone()),
@@ -119,6 +123,7 @@ mod tests {
         };
         let unreadable = |text| Results { problem: Some("cut".into()), ..tap(text) };
         let (passing, failing) = ("1..1\nok\n", "1..1\nnot ok\n");
+        let excusing = |results| Results { findings: Findings { excused: 1, ..Findings::default() }, ..results };
         for (ending, results, expected) in [
             (Ending::Fault("gone".into()), tap(failing), (Errored, 125)),
             (exited(143, true), unreadable(passing), (Failed, 124)),
@@ -127,6 +132,10 @@ mod tests {
             (exited(0, false), tap("1..0\n"), (Errored, 125)),
             (exited(0, false), tap(failing), (Failed, 1)),
             (exited(0, false), tap("1..2\nok\nBail out!\n"), (Failed, 1)),
+            (exited(0, false), excusing(tap(failing)), (Passed, 0)),
+            (exited(0, false), excusing(tap("1..2\nnot ok\nnot ok\n")), (Failed, 1)),
+            (exited(0, false), excusing(unreadable(failing)), (Errored, 125)),
+            (exited(139, false), excusing(tap(failing)), (Failed, 139)),
             (exited(0, false), tap(passing), (Passed, 0)),
             (exited(0, false), Results::default(), (Passed, 0)),
         ] {

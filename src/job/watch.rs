@@ -75,6 +75,11 @@ impl Runs {
         }
     }
 
+    /// A broken job will do.
+    pub fn require_job(&self, name: &str) -> Result<()> {
+        if self.pool.roles().catalog.jobs().contains_key(name) { Ok(()) } else { self.job(name).map(drop) }
+    }
+
     /// Records how the last look at `what`, such as a URL, went. `benchyard jobs` shows a failure
     /// until a look succeeds or the job's `on` changes.
     pub fn watched(&self, job: &str, what: &str, error: Option<&anyhow::Error>) {

@@ -311,6 +311,11 @@ impl Pool {
         Some(waiting)
     }
 
+    /// The leases of `Priority::Spare` that hold what somebody else waits for.
+    pub fn in_the_way(&self) -> Vec<LeaseId> {
+        self.reasons.lock().in_the_way.iter().copied().collect()
+    }
+
     /// The steps so far of the build or the bench that a lease waits for.
     pub fn waiting_steps(&self, lease: &Lease) -> Vec<BuildStep> {
         let progress = self.awaited(lease).and_then(|(_, bench)| Some(self.work.lock().get(&bench?)?.progress.clone()));

@@ -17,7 +17,7 @@ mod xml;
 use error::Cause;
 pub use error::ParseError;
 pub use limits::MAX_FILE_BYTES;
-pub use model::{Counts, Outcome, Report, Test};
+pub use model::{Counts, Outcome, Report, Test, full_name};
 
 /// Reads one result file. Its content tells the format, because file names don't.
 pub fn parse(bytes: &[u8]) -> Result<Report, ParseError> {

@@ -79,8 +79,8 @@ impl Test {
         }
     }
 
-    pub(super) fn is_failure(&self) -> bool {
-        matches!(self.outcome, Outcome::Failed | Outcome::Errored)
+    pub fn is_failure(&self) -> bool {
+        self.outcome.is_failure()
     }
 
     pub(super) fn attach(&mut self, path: &str) {
@@ -103,6 +103,17 @@ pub enum Outcome {
     Failed,
     Errored,
     Skipped,
+}
+
+impl Outcome {
+    pub fn is_failure(self) -> bool {
+        matches!(self, Outcome::Failed | Outcome::Errored)
+    }
+}
+
+/// How people name a test.
+pub fn full_name(suite: &str, name: &str) -> String {
+    if suite.is_empty() { name.into() } else { format!("{suite}::{name}") }
 }
 
 /// How many tests ended each way.

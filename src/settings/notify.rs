@@ -1,4 +1,4 @@
-//! `public_url`, `smtp` and `notify`: where messages go, and what they link to.
+//! `public_url`, `smtp`, `notify` and `heartbeat`: where messages go, and what they link to.
 
 use std::path::{Path, PathBuf};
 
@@ -9,9 +9,12 @@ use serde::Deserialize;
 
 use super::{Secret, Settings};
 use crate::ids::RunId;
+use crate::units::Span;
 use crate::yaml::did_you_mean;
 
 const MAX_RECIPIENTS: usize = 50;
+const ALERTS: &str = "/api/v2/alerts";
+const PAGERDUTY: &str = "https://events.pagerduty.com/v2/enqueue";
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -94,6 +97,8 @@ pub struct Destination {
     url: Option<Link>,
     /// Signs a webhook.
     pub secret: Option<Secret>,
+    /// PagerDuty's.
+    pub routing_key: Option<Secret>,
     pub ca: Option<PathBuf>,
     pub proxy: Option<String>,
 }
@@ -105,13 +110,51 @@ pub enum DestinationKind {
     Slack,
     Mattermost,
     Webhook,
+    PagerDuty,
+    Alertmanager,
+}
+
+impl DestinationKind {
+    /// It takes only what is later resolved.
+    pub fn is_pager(self) -> bool {
+        matches!(self, DestinationKind::PagerDuty | DestinationKind::Alertmanager)
+    }
+}
+
+/// An outside service that raises the alarm when it is no longer called.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Heartbeat {
+    pub url: Link,
+    #[serde(default = "a_minute")]
+    pub every: Span,
+    pub ca: Option<PathBuf>,
+    pub proxy: Option<String>,
+}
+
+fn a_minute() -> Span {
+    super::seconds(60)
 }
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(untagged, expecting = "expected a URL, `{ env: NAME }` or `{ file: PATH }`")]
-enum Link {
+pub enum Link {
     Plain(String),
     Secret(Secret),
+}
+
+impl Link {
+    pub fn reveal(&self) -> Result<Url> {
+        let url = match self {
+            Link::Plain(text) => web_url(text),
+            Link::Secret(secret) => secret.reveal().and_then(|text| web_url(&text)),
+        };
+        url.context("cannot use its `url`")
+    }
+
+    fn file(&mut self) -> Option<&mut Option<PathBuf>> {
+        if let Link::Secret(secret) = self { Some(&mut secret.file) } else { None }
+    }
 }
 
 /// The error doesn't repeat the text, which may be a secret.
@@ -126,17 +169,22 @@ fn has_login(url: &Url) -> bool {
 
 impl Destination {
     pub fn url(&self) -> Result<Url> {
-        let url = match self.url.as_ref().context("it has no `url`")? {
-            Link::Plain(text) => web_url(text),
-            Link::Secret(secret) => secret.reveal().and_then(|text| web_url(&text)),
-        };
-        url.context("cannot use its `url`")
+        let mut url = match &self.url {
+            None if self.kind == DestinationKind::PagerDuty => web_url(PAGERDUTY),
+            url => url.as_ref().context("it has no `url`")?.reveal(),
+        }?;
+        if self.kind == DestinationKind::Alertmanager {
+            url.set_path(&format!("{}{ALERTS}", url.path().trim_end_matches('/').trim_end_matches(ALERTS)));
+        }
+        Ok(url)
     }
 
     fn validate(&self, has_smtp: bool) -> Result<()> {
         let (is_mail, is_webhook) = (self.kind == DestinationKind::Mail, self.kind == DestinationKind::Webhook);
         ensure!(is_mail || self.to.is_empty(), "only `kind: mail` takes `to`");
         ensure!(is_webhook || self.secret.is_none(), "only `kind: webhook` takes a `secret`");
+        let is_pagerduty = self.kind == DestinationKind::PagerDuty;
+        ensure!(is_pagerduty == self.routing_key.is_some(), "`kind: pagerduty`, and no other, needs a `routing_key`");
         if is_mail {
             ensure!(has_smtp, "mail needs a server; add `smtp: {{ host: HOST, from: ADDRESS }}`");
             ensure!((1..=MAX_RECIPIENTS).contains(&self.to.len()), "`to` must list 1 to {MAX_RECIPIENTS} addresses");
@@ -148,23 +196,27 @@ impl Destination {
         }
         ensure!(!is_webhook || self.secret.is_some(), "a webhook needs a `secret` to be signed with");
         match &self.url {
-            None => bail!("it needs a `url`"),
-            Some(Link::Plain(_)) if !is_webhook || has_login(&self.url()?) => {
+            None if !is_pagerduty => bail!("it needs a `url`"),
+            Some(Link::Plain(_)) if !(is_webhook || self.kind.is_pager()) || has_login(&self.url()?) => {
                 bail!("its `url` is a secret; write `{{ env: NAME }}` or `{{ file: PATH }}`")
             }
-            Some(_) => Ok(()),
+            _ => Ok(()),
         }
     }
 }
 
 impl Settings {
-    /// Where people elsewhere find a run.
+    /// Where people elsewhere find one of our pages.
+    pub fn link(&self, path: impl std::fmt::Display) -> Option<String> {
+        Some(format!("{}/{path}", self.public_url.as_ref()?.trim_end_matches('/')))
+    }
+
     pub fn run_url(&self, run: RunId) -> Option<String> {
-        Some(format!("{}/runs/{run}", self.public_url.as_ref()?.trim_end_matches('/')))
+        self.link(format_args!("runs/{run}"))
     }
 
     pub fn bench_url(&self, bench: crate::ids::BenchId) -> Option<String> {
-        Some(format!("{}/benches/{bench}", self.public_url.as_ref()?.trim_end_matches('/')))
+        self.link(format_args!("benches/{bench}"))
     }
 
     pub fn destination(&self, name: &str) -> Result<&Destination> {
@@ -182,11 +234,12 @@ impl Settings {
         if let Some(Smtp { password, ca, .. }) = &mut self.smtp {
             paths.extend(password.iter_mut().map(|secret| &mut secret.file).chain([ca]));
         }
-        for Destination { url, secret, ca, .. } in self.notify.values_mut() {
-            paths.extend(secret.iter_mut().map(|secret| &mut secret.file).chain([ca]));
-            if let Some(Link::Secret(secret)) = url {
-                paths.push(&mut secret.file);
-            }
+        for Destination { url, secret, routing_key, ca, .. } in self.notify.values_mut() {
+            paths.extend(secret.iter_mut().chain(routing_key).map(|secret| &mut secret.file).chain([ca]));
+            paths.extend(url.as_mut().and_then(Link::file));
+        }
+        if let Some(Heartbeat { url, ca, .. }) = &mut self.heartbeat {
+            paths.extend(url.file().into_iter().chain([ca]));
         }
         paths.into_iter().flatten().for_each(|path| *path = folder.join(&path));
     }
@@ -200,6 +253,12 @@ impl Settings {
             );
         }
         self.smtp.iter().try_for_each(Smtp::validate)?;
+        if let Some(heartbeat) = &self.heartbeat {
+            ensure!(heartbeat.every >= super::seconds(1), "`heartbeat.every` must be at least 1s");
+            if let Link::Plain(text) = &heartbeat.url {
+                web_url(text).context("cannot use `heartbeat.url`")?;
+            }
+        }
         self.notify.iter().try_for_each(|(name, destination)| {
             // The outbox's other destinations have a colon.
             ensure!(!name.contains(':'), "the name `{name}` under `notify` can't hold a colon");
@@ -231,6 +290,9 @@ mod tests {
             ("notify: { qa: { kind: webhook, url: 'ftp://h', secret: { env: S } } }", "https://"),
             ("notify: { qa: { kind: webhook, url: 'https://h' } }", "needs a `secret`"),
             ("public_url: benchyard.example.com", "https://"),
+            ("notify: { qa: { kind: pagerduty } }", "needs a `routing_key`"),
+            ("notify: { qa: { kind: alertmanager, url: 'https://u:hunter2@h' } }", "is a secret"),
+            ("heartbeat: { url: hunter2 }", "https://"),
             ("public_url: 'https://u:hunter2@h'", "a login"),
         ] {
             let error = format!("{:#}", load(dir.path(), text).unwrap_err());

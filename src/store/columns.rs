@@ -10,7 +10,7 @@ use sqlx::error::BoxDynError;
 use sqlx::{Any, Database, Decode, Encode, Type};
 
 use super::{BenchState, Holder, LeaseState, Phase, Priority, RunState, SnapshotState};
-use crate::ids::{BenchId, InstallationId, LeaseId, RunId, SnapshotId};
+use crate::ids::{BenchId, InstallationId, LeaseId, RunId, SnapshotId, TestId};
 use crate::moment::Moment;
 use crate::units::Span;
 
@@ -54,6 +54,8 @@ column!(String, to_word, from_word; InstallationId, SnapshotId, BenchId, LeaseId
 column!(String, to_word, from_word; super::Blob, crate::ids::FreezeId);
 column!(String, to_word, from_word; SnapshotState, BenchState, LeaseState, RunState, Phase, Priority, Holder);
 column!(String, to_word, from_word; super::Access, super::TokenKind);
+column!(String, to_word, from_word; crate::ids::IncidentId, super::IncidentState);
+column!(i64, |test| Ok(test.0), |number| Ok(TestId(number)); TestId);
 column!(String, |scope| Ok(serde_json::to_string(scope)?), |json| Ok(serde_json::from_str(&json)?); super::Scope);
 column!(i64, |moment| Ok(moment.micros()), |micros| Ok(Moment::from_micros(micros)); Moment);
 column!(String, to_word, from_word; crate::ids::MessageId, super::MessageKind, super::MessageState);

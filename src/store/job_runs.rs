@@ -3,10 +3,11 @@
 use anyhow::Result;
 use sqlx::{query, query_as, query_scalar};
 
-use super::columns::text;
+use super::columns::{Flag, text};
 use super::stock::TermsOf;
 use super::{NewLease, Run, Store, Transaction, leases};
 use crate::ids::RunId;
+use crate::moment::Moment;
 
 impl Store {
     /// Marks a lane's unfinished runs, so that they are cancelled even if the server dies now.
@@ -20,6 +21,24 @@ impl Store {
     pub async fn is_queued(&self, job: &str, lane: &str) -> Result<bool> {
         let queued = query("SELECT 1 FROM runs WHERE state = 'queued' AND job = $1 AND lane = $2 LIMIT 1");
         Ok(queued.bind(job).bind(lane).fetch_optional(&self.readers).await?.is_some())
+    }
+
+    /// Oldest first.
+    pub async fn unfinished_runs_of(&self, job: &str) -> Result<Vec<Run>> {
+        let select = query_as::<_, Run>("SELECT * FROM runs WHERE state IN ('queued', 'running') AND job = $1");
+        let mut runs = select.bind(job).fetch_all(&self.readers).await?;
+        // Not in SQL, which would go by an index of all the job's runs.
+        runs.sort_by_key(|run| run.created_at);
+        Ok(runs)
+    }
+
+    /// How many of a batch's runs have a verdict, when the last had, and when the last errored.
+    pub async fn judged_in_batch(&self, batch: RunId) -> Result<(i64, Option<Moment>, Option<Moment>)> {
+        let select = query_as(
+            "SELECT COUNT(*), MAX(finished_at), MAX(CASE WHEN state = 'errored' THEN finished_at END) FROM runs
+             WHERE batch = $1 AND state IN ('passed', 'failed', 'errored')",
+        );
+        Ok(select.bind(batch).fetch_one(&self.readers).await?)
     }
 
     /// Lets a batch's runs go, and returns those that were held.
@@ -74,8 +93,13 @@ pub(super) async fn has_turn(tx: &mut Transaction, run: &Run, limit: Option<u32>
     Ok(ahead(&mut **tx, run).await? < limit.into())
 }
 
+/// Repeats come after all other runs.
 async fn ahead(from: impl sqlx::Executor<'_, Database = sqlx::Any>, run: &Run) -> Result<i64> {
-    let count = "SELECT COUNT(*) FROM runs WHERE state IN ('queued', 'running') AND job = $1 AND id <> $2 AND held = 0
-        AND (lease IS NOT NULL OR state = 'running' OR (created_at < $3 AND $4 = 'queued'))";
-    Ok(query_scalar(count).bind(&run.job).bind(run.id).bind(run.created_at).bind(run.state).fetch_one(from).await?)
+    let count = query_scalar(
+        "SELECT COUNT(*) FROM runs WHERE state IN ('queued', 'running') AND job = $1 AND id <> $2 AND held = 0
+         AND (lease IS NOT NULL OR state = 'running'
+             OR ((CASE WHEN repeat_of IS NULL THEN 0 ELSE 1 END, created_at) < ($5, $3) AND $4 = 'queued'))",
+    );
+    let count = count.bind(&run.job).bind(run.id).bind(run.created_at).bind(run.state);
+    Ok(count.bind(Flag(run.repeat_of.is_some())).fetch_one(from).await?)
 }

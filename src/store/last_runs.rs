@@ -19,7 +19,8 @@ impl Store {
         for batch in jobs.chunks(BATCH) {
             let select = format!(
                 "SELECT job, id, state, created_at FROM runs WHERE id IN (
-                     SELECT (SELECT id FROM runs WHERE job = asked.column1 ORDER BY created_at DESC LIMIT 1)
+                     SELECT (SELECT id FROM runs WHERE job = asked.column1 AND repeat_of IS NULL AND parent IS NULL
+                         ORDER BY created_at DESC LIMIT 1)
                      FROM (VALUES {}) AS asked)",
                 placeholders(batch.len(), 1)
             );

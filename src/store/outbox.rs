@@ -15,6 +15,7 @@ use crate::moment::Moment;
 pub enum MessageKind {
     Notice,
     Status,
+    Bug,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]

@@ -37,6 +37,8 @@ pub struct Run {
     pub batch: RunId,
     /// The run that this is a shard of. A shard has no `job`, so that nothing of a job's counts it.
     pub parent: Option<RunId>,
+    /// The run whose reliability this measures. Nobody hears of its verdict, and lists leave it out.
+    pub repeat_of: Option<RunId>,
     pub cause: Option<String>,
     /// The observed key that started it.
     pub lane: Option<String>,
@@ -70,6 +72,7 @@ impl Run {
             cell: String::new(),
             batch: id,
             parent: None,
+            repeat_of: None,
             cause: None,
             lane: None,
             held: false,
@@ -95,6 +98,15 @@ pub struct RunFilter<'a> {
     pub state: Option<RunState>,
     /// The last run of the page before.
     pub before: Option<RunId>,
+    pub repeats: Repeats,
+}
+
+#[derive(Clone, Copy, Default)]
+pub enum Repeats {
+    #[default]
+    Without,
+    With,
+    Of(RunId),
 }
 
 /// What becomes of a run's lease when the run ends.
@@ -123,8 +135,8 @@ impl Store {
 
     pub async fn insert_run(&self, tx: &mut Transaction, run: &Run) -> Result<()> {
         query(
-            "INSERT INTO runs (id, job, cell, batch, cause, lane, held, lease, slot, state, request, created_at, parent)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, 'queued', $10, $11, $12)",
+            "INSERT INTO runs (id, job, cell, batch, cause, lane, held, lease, slot, state, request, created_at, parent, repeat_of)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, 'queued', $10, $11, $12, $13)",
         )
         .bind(run.id)
         .bind(&run.job)
@@ -138,6 +150,7 @@ impl Store {
         .bind(&run.request)
         .bind(run.created_at)
         .bind(run.parent)
+        .bind(run.repeat_of)
         .execute(&mut **tx)
         .await?;
         Ok(())
@@ -205,19 +218,25 @@ impl Store {
         // Spelt out for each case, so that each has an index.
         let job = if filter.job.is_some() { "job = $4" } else { "$4 = ''" };
         let state = if filter.state.is_some() { "state = $5" } else { "$5 IS NULL" };
+        let (repeats, original) = match filter.repeats {
+            Repeats::Without => ("repeat_of IS NULL AND $6 IS NULL", None),
+            Repeats::With => ("$6 IS NULL", None),
+            Repeats::Of(original) => ("repeat_of = $6", Some(original)),
+        };
         let select = query_as(AssertSqlSafe(format!(
             "SELECT * FROM runs WHERE created_at < COALESCE((SELECT created_at FROM runs WHERE id = $1), $2)
-             AND {job} AND {state} AND parent IS NULL ORDER BY created_at DESC LIMIT $3"
+             AND {job} AND {state} AND {repeats} AND parent IS NULL ORDER BY created_at DESC LIMIT $3"
         )));
         let select = select.bind(filter.before).bind(i64::MAX).bind(i64::from(limit));
-        Ok(select.bind(filter.job.unwrap_or_default()).bind(filter.state).fetch_all(&self.readers).await?)
+        let select = select.bind(filter.job.unwrap_or_default()).bind(filter.state);
+        Ok(select.bind(original).fetch_all(&self.readers).await?)
     }
 
     /// The latest runs of the same job and cell that were queued before this one.
     pub async fn runs_before(&self, run: &Run, limit: u32) -> Result<Vec<Run>> {
         let job = if run.job.is_some() { "job = $4" } else { "job IS NULL AND $4 IS NULL" };
         let select = query_as(AssertSqlSafe(format!(
-            "SELECT * FROM runs WHERE {job} AND cell = $1 AND created_at < $2 AND parent IS NULL
+            "SELECT * FROM runs WHERE {job} AND cell = $1 AND created_at < $2 AND parent IS NULL AND repeat_of IS NULL
              ORDER BY created_at DESC LIMIT $3"
         )));
         let select = select.bind(&run.cell).bind(run.created_at).bind(i64::from(limit)).bind(&run.job);

@@ -1,5 +1,7 @@
 //! The latest verdict of each job, matrix cell and ref: what a recovery and a badge go by.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use sqlx::{query, query_as, query_scalar};
 
@@ -79,6 +81,23 @@ impl Store {
             forget.bind(&job).bind(before).bind(Flag(is_present(&job))).execute(&self.writer).await?;
         }
         Ok(())
+    }
+
+    /// The latest run that passed in each cell, requests aside.
+    pub async fn last_passes(&self, job: &str) -> Result<BTreeMap<String, RunId>> {
+        let select = query_as(
+            "SELECT standings.cell, last_pass FROM standings JOIN runs ON runs.id = last_pass
+             WHERE standings.job = $1 AND proposed = 0 ORDER BY runs.created_at",
+        );
+        let mut passes = BTreeMap::new();
+        passes.extend::<Vec<(String, RunId)>>(select.bind(job).fetch_all(&self.readers).await?);
+        Ok(passes)
+    }
+
+    /// Whether a later event than that at `at` has had a verdict in this run's job and cell, requests aside.
+    pub async fn is_overtaken(&self, run: &Run, at: Moment) -> Result<bool> {
+        let later = query("SELECT 1 FROM standings WHERE job = $1 AND cell = $2 AND proposed = 0 AND queued_at > $3");
+        Ok(later.bind(&run.job).bind(&run.cell).bind(at).fetch_optional(&self.readers).await?.is_some())
     }
 
     /// The refs on which a job has verdicts, requests aside; the latest first.

@@ -4,7 +4,6 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result};
-use aws_lc_rs::digest::{SHA256, digest};
 use parking_lot::Mutex;
 use sqlx::{AssertSqlSafe, query, query_as, query_scalar};
 use tokio::sync::Notify;
@@ -12,7 +11,7 @@ use tokio::task::spawn_blocking;
 
 use super::columns::{placeholders, text};
 use super::{Store, StoredTest, Transaction};
-use crate::ids::RunId;
+use crate::ids::{RunId, TestId};
 
 /// SQLite finds a `$N` by walking all of a statement's, so larger ones are slower.
 const BATCH: usize = 100;
@@ -22,24 +21,18 @@ const TURN: usize = 5 * BATCH;
 const MAX_REMEMBERED: usize = 900_000;
 
 /// A suite and a name by their id.
-type Names = HashMap<i64, (String, String)>;
+type Names = HashMap<TestId, (String, String)>;
 
 #[derive(Default)]
 pub(super) struct Interned {
     /// Some of the ids that have a row. No row is ever deleted.
-    known: Mutex<HashSet<i64>>,
+    known: Mutex<HashSet<TestId>>,
     arrived: Notify,
-}
-
-pub(super) fn id(suite: &str, name: &str) -> i64 {
-    // Unlike sha2, this has vector code for CPUs without SHA instructions.
-    let hash = digest(&SHA256, &[&suite.len().to_le_bytes(), suite.as_bytes(), name.as_bytes()].concat());
-    i64::from_le_bytes(std::array::from_fn(|index| hash.as_ref()[index]))
 }
 
 impl Interned {
     /// The names that are not known to have a row, if there are any.
-    pub fn pack_new(&self, ids: &[i64], tests: &[StoredTest]) -> Option<Vec<u8>> {
+    pub fn pack_new(&self, ids: &[TestId], tests: &[StoredTest]) -> Option<Vec<u8>> {
         let known = self.known.lock();
         let new: Vec<_> = ids.iter().zip(tests).filter(|(id, _)| !known.contains(id)).collect();
         drop(known);
@@ -52,7 +45,7 @@ impl Interned {
         (!plain.is_empty()).then(|| lz4_flex::block::compress_prepend_size(&plain))
     }
 
-    fn remember(&self, ids: &[i64]) {
+    fn remember(&self, ids: &[TestId]) {
         let mut known = self.known.lock();
         if known.len() + ids.len() > MAX_REMEMBERED {
             known.clear();
@@ -70,7 +63,7 @@ fn unpack(packed: &[u8]) -> Option<Names> {
     let (mut rest, mut names) = (&plain[..], Names::new());
     while !rest.is_empty() {
         let (suite, name) = (take(&mut rest)?, take(&mut rest)?);
-        names.insert(id(suite, name), (text(suite), text(name)));
+        names.insert(TestId::of(suite, name), (text(suite), text(name)));
     }
     Some(names)
 }
@@ -94,11 +87,11 @@ impl Store {
             .with_context(|| format!("the test names of run {run} are damaged"))
     }
 
-    async fn interned_names(&self, ids: &[i64]) -> Result<Names> {
+    pub async fn interned_names(&self, ids: &[TestId]) -> Result<Names> {
         let mut names = Names::new();
         for batch in ids.chunks(BATCH) {
             let sql = format!("SELECT id, suite, name FROM test_names WHERE id IN {}", placeholders(1, batch.len()));
-            let select = query_as::<_, (i64, String, String)>(AssertSqlSafe(sql));
+            let select = query_as::<_, (TestId, String, String)>(AssertSqlSafe(sql));
             let rows = batch.iter().fold(select, |select, &id| select.bind(id)).fetch_all(&self.readers).await?;
             names.extend(rows.into_iter().map(|(id, suite, name)| (id, (suite, name))));
         }
@@ -106,12 +99,22 @@ impl Store {
     }
 
     /// At least these names of a run's.
-    pub(super) async fn test_names(&self, run: RunId, mut ids: Vec<i64>) -> Result<Names> {
+    pub(super) async fn test_names(&self, run: RunId, mut ids: Vec<TestId>) -> Result<Names> {
         // First, because they go only once all have rows.
         let mut names = self.new_names(run).await?;
         ids.retain(|id| !names.contains_key(id));
         names.extend(self.interned_names(&ids).await?);
         Ok(names)
+    }
+
+    /// Some of the tests whose `suite::name` holds this text, in any letter case; the shortest first.
+    pub async fn search_tests(&self, text: &str, limit: u32) -> Result<Vec<(TestId, String, String)>> {
+        let select = query_as(
+            "SELECT id, suite, name FROM test_names WHERE LOWER(suite || '::' || name) LIKE LOWER($1) ESCAPE '!'
+             ORDER BY LENGTH(suite) + LENGTH(name), suite, name LIMIT $2",
+        );
+        let pattern = format!("%{}%", text.replace('!', "!!").replace('%', "!%").replace('_', "!_"));
+        Ok(select.bind(pattern).bind(i64::from(limit)).fetch_all(&self.readers).await?)
     }
 
     /// Returns when there may be something for [`Self::intern_test_names`] to do.
@@ -139,7 +142,7 @@ impl Store {
         Ok(())
     }
 
-    async fn intern(&self, ids: &[i64], names: &Names) -> Result<()> {
+    async fn intern(&self, ids: &[TestId], names: &Names) -> Result<()> {
         // After a restart, most have one.
         let present = self.interned_names(ids).await?;
         let absent: Vec<_> = ids.iter().filter(|id| !present.contains_key(id)).collect();
@@ -203,11 +206,13 @@ mod tests {
         assert!(read(third).await? == tests && store_run(&store, &tests).await?.1 == 0);
         assert_eq!(count("SELECT COUNT(*) FROM test_names").await?, 1201);
         assert_eq!(count("SELECT COUNT(*) FROM new_test_names").await?, 0);
+        assert_eq!(store.search_tests("TE 12::XX", 1).await?[0].0, TestId::of("süite 12", "xx"));
+        assert!(store.search_tests("_", 1).await?.is_empty());
         Ok(())
     }
 
     #[test]
     fn an_id_is_what_stored_runs_have() {
-        assert_eq!(id("s", "good"), -7639833827195980304);
+        assert_eq!(TestId::of("s", "good"), TestId(-7639833827195980304));
     }
 }

@@ -7,8 +7,8 @@ use anyhow::{Context, Result};
 use sqlx::{AssertSqlSafe, query, query_as};
 
 use super::columns::placeholders;
-use super::{Store, Transaction, test_names};
-use crate::ids::RunId;
+use super::{Store, Transaction};
+use crate::ids::{RunId, TestId};
 
 const PACKED_BYTES: usize = 13;
 const BATCH: usize = 100;
@@ -37,19 +37,19 @@ pub struct PackedTest {
     /// The run or the shard that has stored it.
     pub run: RunId,
     position: i64,
-    pub name_id: i64,
+    pub name_id: TestId,
     pub outcome: u8,
-    millis: u32,
+    pub millis: u32,
 }
 
 impl Store {
     /// Hashes each name, so many tests belong on a blocking thread.
     pub fn pack_tests(&self, tests: Vec<StoredTest>) -> TestPack {
-        let ids: Vec<_> = tests.iter().map(|test| test_names::id(&test.suite, &test.name)).collect();
+        let ids: Vec<_> = tests.iter().map(|test| TestId::of(&test.suite, &test.name)).collect();
         let new_names = self.names.pack_new(&ids, &tests);
         let (mut outcomes, mut details) = (Vec::with_capacity(tests.len() * PACKED_BYTES), Vec::new());
         for ((position, id), test) in (0..).zip(ids).zip(tests) {
-            outcomes.extend_from_slice(&id.to_le_bytes());
+            outcomes.extend_from_slice(&id.0.to_le_bytes());
             outcomes.push(test.outcome);
             outcomes.extend_from_slice(&test.millis.to_le_bytes());
             details.extend(test.details.map(|more| (position, more)));
@@ -79,6 +79,14 @@ impl Store {
 
     /// In the order of the result files. A sharded run's are those of its shards.
     pub async fn packed_tests(&self, run: RunId) -> Result<Vec<PackedTest>> {
+        self.packed_tests_where(run, |_| true).await
+    }
+
+    pub async fn packed_tests_where(
+        &self,
+        run: RunId,
+        wanted: impl Fn(&PackedTest) -> bool,
+    ) -> Result<Vec<PackedTest>> {
         let select = query_as::<_, (RunId, Vec<u8>)>(
             "SELECT run, packed FROM test_outcomes JOIN (
                  SELECT id, created_at FROM runs WHERE id = $1 UNION ALL SELECT id, created_at FROM runs WHERE parent = $1
@@ -89,11 +97,11 @@ impl Store {
             let unpack = |(position, &[id @ .., outcome, a, b, c, d]): (i64, &[u8; PACKED_BYTES])| PackedTest {
                 run,
                 position,
-                name_id: i64::from_le_bytes(id),
+                name_id: TestId(i64::from_le_bytes(id)),
                 outcome,
                 millis: u32::from_le_bytes([a, b, c, d]),
             };
-            tests.extend((0..).zip(packed.as_chunks().0).map(unpack));
+            tests.extend((0..).zip(packed.as_chunks().0).map(unpack).filter(&wanted));
         }
         Ok(tests)
     }

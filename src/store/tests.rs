@@ -271,7 +271,8 @@ async fn runs_take_turns_and_keep_their_tests() -> Result<()> {
     assert!(store.unpack_tests(&[]).await?.is_empty());
 
     let ids = |runs: Vec<Run>| runs.iter().map(|run| run.id).collect::<Vec<RunId>>();
-    let narrow = RunFilter { job: Some("j"), state: Some(RunState::Failed), before: Some(second.id) };
+    let narrow =
+        RunFilter { job: Some("j"), state: Some(RunState::Failed), before: Some(second.id), ..RunFilter::default() };
     assert_eq!(ids(store.runs(RunFilter::default(), 9).await?), [second.id, first.id]);
     assert_eq!([ids(store.runs(narrow, 9).await?), ids(store.runs_before(&second, 9).await?)], [[first.id]; 2]);
     assert!(store.runs_before(&Run::new(0, String::new()), 9).await?.is_empty());

@@ -32,6 +32,9 @@ use crate::moment::Moment;
 )]
 #[serde(rename_all = "lowercase")]
 pub enum Priority {
+    /// Takes only what is free, and gives it up for others. Rolling runs have it.
+    #[value(skip)]
+    Spare,
     Low,
     #[default]
     Normal,

@@ -28,8 +28,8 @@ async fn list_jobs(State(app): State<App>) -> Reply<Json<Vec<JobStatus>>> {
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
-struct JobPath {
-    job: String,
+pub(super) struct JobPath {
+    pub job: String,
 }
 
 /// Start a job: one run for each cell of its matrix

@@ -13,10 +13,12 @@ pub mod jobs;
 pub mod leases;
 mod listen;
 mod metrics;
+pub mod monitors;
 pub mod outbox;
 mod pages;
 pub mod pools;
 pub mod power;
+pub mod reliability;
 mod roles;
 pub mod runs;
 pub mod server;
@@ -82,10 +84,12 @@ fn router(app: App) -> Router {
         jobs::routes,
         leases::routes,
         metrics::routes,
+        monitors::routes,
         outbox::routes,
         pages::routes,
         pools::routes,
         power::routes,
+        reliability::routes,
         roles::routes,
         runs::routes,
         servers::routes,

@@ -6,22 +6,22 @@ use axum::body::Body;
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use axum::response::Response;
-use benchyard_agent::frame::{self, Kind};
 use serde::{Deserialize, Serialize};
-use tokio::io::AsyncBufReadExt;
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
 use super::Need::{Tester, Viewer};
 use super::leases::{self, LeaseView, LeasedBench};
 use super::{App, BYTES, Caller, Json, Noted, Once, Reply, Routes, TEXT, download, reader, save_as};
-use crate::ids::{LeaseId, RunId};
-use crate::job::{Cause, Excerpt, Order, RunFile, RunRequest, ShardView, StepView, Stretch, Summary, TestOutcome};
+use crate::ids::{LeaseId, RunId, TestId};
+use crate::job::{
+    Cause, Excerpt, Order, RunFile, RunRequest, ShardView, StepView, Stretch, Summary, TestOutcome, shown_as,
+};
 use crate::lab::cell_label;
 use crate::moment::Moment;
 use crate::pool::{Refusal, Waiting};
 use crate::results::Counts;
-use crate::store::{Blob, LeaseState, Run, RunFilter, RunState, Slot, Snapshot};
+use crate::store::{Blob, LeaseState, Repeats, Run, RunFilter, RunState, Slot, Snapshot};
 use crate::units::Span;
 
 pub(super) fn routes(all: Routes) -> Routes {
@@ -37,6 +37,7 @@ pub(super) fn routes(all: Routes) -> Routes {
         .api(Viewer, routes!(environment))
         .api(Viewer, routes!(files))
         .api(Viewer, routes!(file))
+        .api(Viewer, routes!(archive))
         .api(Viewer, routes!(excerpt))
         .api(Tester, routes!(enter_kept_bench))
         .api(Tester, routes!(lease_like_run))
@@ -59,6 +60,8 @@ pub struct RunView {
     pub shards: Vec<ShardView>,
     /// The run that this is a shard of.
     pub shard_of: Option<RunId>,
+    /// The run whose reliability this measures.
+    pub repeat_of: Option<RunId>,
     pub role: String,
     pub command: Vec<String>,
     pub link: Option<String>,
@@ -74,6 +77,9 @@ pub struct RunView {
     pub reason: Option<String>,
     pub notes: Vec<String>,
     pub tests: Counts,
+    /// Those of the failed tests that were in quarantine, and so don't count.
+    #[serde(default)]
+    pub quarantined: Vec<TestId>,
     /// While its bench is kept for a look.
     pub kept_until: Option<Moment>,
     pub created_at: Moment,
@@ -130,6 +136,8 @@ pub(super) async fn view(app: &App, run: Run) -> Reply<Json<RunView>> {
         steps: StepView::all(&run, &order, &summary)?,
         shards,
         shard_of: run.parent,
+        repeat_of: run.repeat_of,
+        quarantined: summary.findings.quarantined.into_iter().collect(),
         job: run.job,
         cell: order.cell,
         held: run.held,
@@ -183,22 +191,22 @@ pub struct Page {
     pub state: Option<RunState>,
     /// The last run of the page before.
     pub before: Option<RunId>,
+    /// Lists the repeats of this run, which are otherwise left out.
+    pub repeats_of: Option<RunId>,
 }
 
 /// Runs, newest first
 #[utoipa::path(get, path = "/runs", params(Page), responses((status = OK, body = Vec<RunView>)))]
 async fn list_runs(State(app): State<App>, Query(page): Query<Page>) -> Reply<Json<Vec<RunView>>> {
-    if let Some(before) = page.before {
-        app.runs.get(before).await?;
+    for named in page.before.into_iter().chain(page.repeats_of) {
+        app.runs.get(named).await?;
     }
-    let filter = RunFilter { job: page.job.as_deref(), state: page.state, before: page.before };
+    let repeats = page.repeats_of.map_or(Repeats::Without, Repeats::Of);
+    let filter = RunFilter { job: page.job.as_deref(), state: page.state, before: page.before, repeats };
     let runs = app.pool.store.runs(filter, page.limit.unwrap_or(50).min(1000)).await?;
     // A job that has left the lab keeps its runs.
-    if let Some(job) = page
-        .job
-        .filter(|job| runs.is_empty() && page.before.is_none() && !app.pool.roles().catalog.jobs().contains_key(job))
-    {
-        app.runs.job(&job)?;
+    if let Some(job) = page.job.filter(|_| runs.is_empty() && page.before.is_none()) {
+        app.runs.require_job(&job)?;
     }
     views(&app, runs).await
 }
@@ -244,22 +252,11 @@ pub struct LogWish {
 #[utoipa::path(get, path = "/runs/{run}/log", params(RunPath, LogWish), responses((status = OK, content((String = "text/plain"), ("application/octet-stream")))))]
 async fn run_log(State(app): State<App>, Path(at): Path<RunPath>, Query(wish): Query<LogWish>) -> Reply<Response> {
     app.runs.still_has(at.run, Blob::Log).await?;
-    let offset = wish.offset.unwrap_or(0).min(1 << 40);
-    let bytes = app.runs.read_log(app.runs.get(at.run).await?.id, offset, wish.follow == Some(true)).await?;
-    if wish.offset.is_some() {
-        return Ok(download(BYTES, Body::from_stream(bytes)));
-    }
-    let text = futures_util::stream::try_unfold(
-        tokio_util::io::StreamReader::new(Box::pin(futures_util::StreamExt::fuse(bytes))),
-        async |mut frames| {
-            if frames.fill_buf().await?.is_empty() {
-                return std::io::Result::Ok(None);
-            }
-            let frame = frame::read(&mut frames).await?;
-            Ok(Some((if frame.kind == Kind::Exit { Default::default() } else { frame.payload }, frames)))
-        },
-    );
-    Ok(download(TEXT, Body::from_stream(text)))
+    let (id, follow) = (app.runs.get(at.run).await?.id, wish.follow == Some(true));
+    Ok(match wish.offset {
+        Some(offset) => download(BYTES, Body::from_stream(app.runs.read_log(id, offset.min(1 << 40), follow).await?)),
+        None => download(TEXT, Body::from_stream(app.runs.log_text(id, follow).await?)),
+    })
 }
 
 /// One of the three, as an offset that an excerpt or a step gave.
@@ -376,14 +373,10 @@ async fn file(State(app): State<App>, Path(at): Path<RunPath>, Query(wish): Quer
     Ok(if shown_as.is_some() { response } else { save_as(&wish.path, response) })
 }
 
-/// The type of a file that a browser can show without running any of it.
-pub(super) fn shown_as(path: &str) -> Option<&'static str> {
-    Some(match path.rsplit_once('.')?.1.to_ascii_lowercase().as_str() {
-        "png" => "image/png",
-        "jpg" | "jpeg" => "image/jpeg",
-        "gif" => "image/gif",
-        "webp" => "image/webp",
-        "txt" | "log" | "xml" | "json" | "tap" | "trx" => TEXT,
-        _ => return None,
-    })
+/// A run's log, report and files as one .tar.gz
+#[utoipa::path(get, path = "/runs/{run}/archive", params(RunPath), responses((status = OK, content_type = "application/gzip")))]
+async fn archive(State(app): State<App>, Path(at): Path<RunPath>) -> Reply<Response> {
+    let about = serde_json::to_vec_pretty(&view(&app, app.runs.get(at.run).await?).await?.0)?;
+    let archive = Body::from_stream(app.runs.archive(at.run, about).await?);
+    Ok(save_as(&format!("{}.tar.gz", at.run), download("application/gzip", archive)))
 }

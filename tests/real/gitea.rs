@@ -15,7 +15,7 @@ pub const PASSWORD: &str = "a-long-password";
 pub struct Gitea {
     pub address: String,
     _server: Running,
-    dir: tempfile::TempDir,
+    pub dir: tempfile::TempDir,
 }
 
 impl Gitea {
@@ -50,7 +50,7 @@ impl Gitea {
         Gitea { address: address.to_string(), _server: server, dir }
     }
 
-    fn url(&self, user: &str, path: &str) -> String {
+    pub fn url(&self, user: &str, path: &str) -> String {
         format!("http://{user}:{PASSWORD}@{}/{path}", self.address)
     }
 

@@ -15,22 +15,22 @@ use crate::yard::{Flavour, Yard, tiny};
 const CHAT_KEY: &str = "the-chats-own-key";
 
 /// Stands for a chat or a webhook's receiver; the test answers each request itself.
-struct Receiver(TcpListener);
+pub struct Receiver(TcpListener);
 
-struct Posted {
+pub struct Posted {
     stream: TcpStream,
-    headers: BTreeMap<String, String>,
+    pub headers: BTreeMap<String, String>,
     body: String,
 }
 
 impl Receiver {
-    fn new() -> Receiver {
+    pub fn new() -> Receiver {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         listener.set_nonblocking(true).unwrap();
         Receiver(listener)
     }
 
-    fn url(&self) -> String {
+    pub fn url(&self) -> String {
         format!("http://{}/hooks", self.0.local_addr().unwrap())
     }
 
@@ -39,7 +39,7 @@ impl Receiver {
     }
 
     #[track_caller]
-    fn next(&self) -> Posted {
+    pub fn next(&self) -> Posted {
         let mut reader = BufReader::new(until("a request", || self.0.accept(), Result::is_ok).unwrap().0);
         let lines = reader.by_ref().lines().map(Result::unwrap).take_while(|line| !line.is_empty());
         let headers: BTreeMap<String, String> =
@@ -51,12 +51,12 @@ impl Receiver {
 }
 
 impl Posted {
-    fn answer(mut self, status_and_headers: &str, body: &str) -> Value {
+    pub fn answer(mut self, status_and_headers: &str, body: &str) -> Value {
         write!(self.stream, "HTTP/1.0 {status_and_headers}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
         serde_json::from_str(&self.body).unwrap()
     }
 
-    fn accept(self) -> Value {
+    pub fn accept(self) -> Value {
         self.answer("200 OK", "ok")
     }
 

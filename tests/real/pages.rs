@@ -12,7 +12,7 @@ const PASSWORD: &str = "correct horse battery";
 const SCREEN: &str = ".xterm-rows";
 
 /// Signed in as a new tester, by the link that an admin makes.
-fn tester(yard: &Yard, name: &str) -> Browser {
+pub fn tester(yard: &Yard, name: &str) -> Browser {
     let link = yard.by(&format!("user add {name}")).text();
     let browser = Browser::start(link.split_once("/sign-in").unwrap().0);
     browser.open(&link);

@@ -28,11 +28,13 @@ echo '{ image: tiny, runs_on: [many], pool: { warm: 3 } }' >roles/plain.yaml
 echo '{ image: tiny, runs_on: [many], pool: { max: 1 } }' >roles/scarce.yaml
 echo '{ image: tiny, runs_on: [here], size: { memory: 128MiB } }' >roles/real.yaml
 echo '{ role: plain, steps: [run: "true"] }' >jobs/quick.yaml
+echo '{ role: plain, steps: [run: "true"], monitor: { rules: [heartbeat: 1s], healthy_for: 1d } }' >jobs/watch.yaml
 echo "{ role: scarce, concurrency: 1, matrix: { part: [$(seq -s, $((20 * $1)))] }, steps: [run: 'true'] }" >jobs/queue.yaml
 cat >jobs/suite.yaml <<END
 role: real
 results: [tests.xml]
 artifacts: [out/*]
+quarantine: true
 keep: { on: failure, for: 2h }
 steps:
   - run: |

@@ -18,9 +18,9 @@ async fn collect(paths: &[&str], read: impl Fn() -> Answer + Send + Sync + 'stat
     .await;
     let order = json!({ "command": [], "owns_lease": true, "upload": false, "results": ["**"], "artifacts": [],
         "timeout": "1m", "heartbeat": false, "cell": {}, "like": [] });
-    let (order, dir) = (serde_json::from_value(order).unwrap(), tempfile::tempdir().unwrap());
+    let (order, dir) = (serde_json::from_value::<Order>(order).unwrap(), tempfile::tempdir().unwrap());
     let mut collector = Collector::new(dir.path().join("run/files"), ByteSize(4 << 20), Vec::new());
-    collector.collect(&guest, None, &order, &Stamps::new()).await.unwrap();
+    collector.collect(&guest, None, &order.results, &order.artifacts, &Stamps::new()).await.unwrap();
     let (results, notes) = collector.finish(&order);
     let all =
         ignore::WalkBuilder::new(&dir).standard_filters(false).build().map(|found| found.unwrap().metadata().unwrap());

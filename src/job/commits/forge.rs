@@ -11,7 +11,7 @@ use super::http::Clients;
 use crate::lab::{Address, Hosts};
 use crate::settings::{Forge, ForgeKind, Settings};
 
-const MAX_ANSWER: usize = 4 << 20;
+pub const MAX_ANSWER: usize = 4 << 20;
 
 /// A pull or merge request.
 #[derive(Clone, Debug, PartialEq)]

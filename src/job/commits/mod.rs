@@ -4,6 +4,7 @@
 //! stored one, and every URL comes from the lab or the settings.
 
 mod archive;
+mod bugs;
 mod changes;
 mod copy;
 mod forge;
@@ -27,7 +28,7 @@ use reqwest::header::HeaderMap;
 
 use super::{Commit, Runs, WORK};
 use crate::guest::Guest;
-use crate::lab::Checkout;
+use crate::lab::{Address, Checkout};
 use crate::pool::Refusal;
 use crate::settings::{Forge, Secret};
 pub(super) use changes::is_watched;
@@ -76,6 +77,10 @@ impl Runs {
             0 => Ok(Heard::Unwatched(hint.project)),
             _ => Ok(Heard::Looking(hint.project)),
         }
+    }
+
+    pub(super) fn project(&self, repository: &Address) -> Result<forge::Project<'_>> {
+        forge::Project::of(&self.pool.settings, &self.commits.clients, repository)
     }
 
     /// What `checkout` stands for now.

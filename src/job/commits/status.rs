@@ -8,7 +8,6 @@ use reqwest::{Method, StatusCode};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::forge::Project;
 use crate::ids::RunId;
 use crate::job::outbox::{Answer, Undelivered};
 use crate::job::{Cause, Commit, Event, Runs, Summary};
@@ -43,8 +42,8 @@ fn context(job: &str, cell: &str, commit: &Commit) -> String {
 }
 
 fn description(run: &Run) -> Result<String> {
-    let tests = Summary::of(run)?.tests;
-    Ok(match (run.state, tests.total, tests.failed + tests.errored) {
+    let Summary { tests, findings, .. } = Summary::of(run)?;
+    let description = match (run.state, tests.total, (tests.failed + tests.errored).saturating_sub(findings.excused)) {
         (RunState::Queued, ..) if run.held => format!("Waits for an admin: benchyard approve {}", run.id),
         (RunState::Queued, ..) => "Queued".into(),
         (RunState::Running, ..) => "Running".into(),
@@ -54,6 +53,10 @@ fn description(run: &Run) -> Result<String> {
         (RunState::Failed, total, broken) => format!("{broken} of {total} tests failed"),
         (RunState::Errored, ..) => format!("No verdict; see benchyard logs {}", run.id),
         (RunState::Cancelled, ..) => "Cancelled".into(),
+    };
+    Ok(match findings.excused {
+        0 => description,
+        excused => format!("{description}; {excused} failed in quarantine"),
     })
 }
 
@@ -78,7 +81,8 @@ fn rate_limit(answer: &Answer, now: Moment) -> Option<Duration> {
     until_reset.or(minute.then_some(Duration::from_secs(60)))
 }
 
-fn judge(kind: ForgeKind, answer: &Answer) -> Result<(), Undelivered> {
+/// `needed` is what the token must be allowed to do.
+pub(super) fn judge(kind: ForgeKind, answer: &Answer, needed: &str) -> Result<(), Undelivered> {
     match (answer.judge(), kind, answer.status.as_u16()) {
         // It has that state already.
         (_, ForgeKind::GitLab, 400) if answer.body.contains("Cannot transition status") => Ok(()),
@@ -88,9 +92,9 @@ fn judge(kind: ForgeKind, answer: &Answer) -> Result<(), Undelivered> {
         {
             Err(Undelivered::Throttled(error, pause))
         }
-        (Err(Undelivered::ForGood(error)), _, 401 | 403 | 404) => Err(Undelivered::ForGood(anyhow!(
-            "{error}; check that the forge's `token` may set this repository's statuses"
-        ))),
+        (Err(Undelivered::ForGood(error)), _, 401 | 403 | 404) => {
+            Err(Undelivered::ForGood(anyhow!("{error}; check that the forge's `token` may {needed}")))
+        }
         (judged, ..) => judged,
     }
 }
@@ -120,7 +124,7 @@ impl Runs {
 
     pub(in crate::job) async fn deliver_status(&self, message: &Message) -> Result<(), Undelivered> {
         let Status { run, commit, context, state, description } = serde_json::from_str(&message.body)?;
-        let project = Project::of(&self.pool.settings, &self.commits.clients, &commit.repo)?;
+        let project = self.project(&commit.repo)?;
         let kind = project.forge.kind;
         let mut body = json!({ "state": state_word(kind, state), "context": context, "description": description });
         if let Some(url) = self.pool.settings.run_url(run) {
@@ -134,7 +138,8 @@ impl Runs {
         if let Some(reference) = reference.filter(|name| kind == ForgeKind::GitLab && name.len() <= 255) {
             body["ref"] = reference.into();
         }
-        judge(kind, &Answer::to(project.call(Method::POST, &format!("statuses/{}", commit.id))?.json(&body)).await?)
+        let answer = Answer::to(project.call(Method::POST, &format!("statuses/{}", commit.id))?.json(&body)).await?;
+        judge(kind, &answer, "set this repository's statuses")
     }
 }
 
@@ -157,7 +162,7 @@ mod tests {
         ] {
             let headers = headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
             let answer = Answer { status: StatusCode::from_u16(status).unwrap(), headers, body: body.into() };
-            let judged = match judge(kind, &answer) {
+            let judged = match judge(kind, &answer, "") {
                 Ok(()) => "sent".into(),
                 Err(Undelivered::ForNow(_)) => "again".into(),
                 Err(Undelivered::ForGood(_)) => "given up".into(),

@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 
-use super::text::{Text, line};
+use super::text::{Text, fenced, line};
 
 const MAX_LINES: usize = 8;
 /// Slack splits a message at 4,000 characters, which would end the code block early.
@@ -15,7 +15,7 @@ fn markdown(text: &Text, escape: impl Fn(&str) -> String) -> String {
     let body = (1..=MAX_LINES).rev().map(|most| code(&text.body(most))).find(fits);
     let body = body.unwrap_or_else(|| code(&text.body(0)).chars().take(MAX_BODY).collect());
     let link = text.link.as_ref().map(|link| format!("{link}\n")).unwrap_or_default();
-    format!("`{}`\n{link}```\n{body}\n```", code(&line(&text.title)))
+    format!("`{}`\n{link}{}", code(&line(&text.title)), fenced(&body))
 }
 
 pub fn slack(text: &Text) -> Value {

@@ -4,8 +4,10 @@
 mod badge;
 mod changes;
 mod chat;
+mod incidents;
 mod leases;
 mod mail;
+mod pagers;
 mod roles;
 mod text;
 mod verdicts;
@@ -23,7 +25,8 @@ use crate::settings::DestinationKind;
 use crate::store::{Message, MessageKind, NewMessage};
 pub(super) use leases::watch_leases;
 pub(super) use roles::watch_roles;
-use text::{Text, line};
+pub(super) use text::{Text, fenced, line};
+pub(super) use webhook::call;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -31,6 +34,7 @@ enum Notice {
     Verdict(verdicts::Verdict),
     BrokenChange(roles::BrokenChange),
     Expiry(leases::Expiry),
+    Incident(Box<super::monitor::IncidentView>),
     Test,
 }
 
@@ -90,6 +94,7 @@ impl Runs {
             }
             Notice::BrokenChange(change) => (change.text(), "role.broken", json!(change)),
             Notice::Expiry(expiry) => (expiry.text(&self.pool.settings), "lease.expiring", json!(expiry)),
+            Notice::Incident(incident) => (incidents::text(incident), "incident.changed", json!(incident)),
             Notice::Test => {
                 let mut text = Text { title: "A test message".into(), ..Text::default() };
                 text.say(format!("An admin sent this to try the destination {destination}."));
@@ -115,6 +120,9 @@ impl Runs {
             (DestinationKind::Mattermost, _) => post(chat::mattermost(&text)).await,
             (DestinationKind::Webhook, _) => {
                 post(json!({ "type": event, "timestamp": message.created_at, "data": data })).await
+            }
+            (DestinationKind::PagerDuty | DestinationKind::Alertmanager, _) => {
+                self.page(destination.context("it has no `url`")?, message.id, &notice).await
             }
             (DestinationKind::Mail, to) => {
                 let changed = "the settings for mail have changed since it was queued";

@@ -29,6 +29,11 @@ pub fn line(text: &str) -> String {
     }
 }
 
+/// In Markdown's code marks, where it is no markup and mentions nobody.
+pub fn fenced(text: &str) -> String {
+    format!("```\n{}\n```", text.replace('`', "'"))
+}
+
 impl Text {
     pub fn say(&mut self, heading: impl Into<String>) {
         self.say_with(heading, []);

@@ -75,8 +75,17 @@ fn title(run: &Run, cause: &Cause, recovered: bool) -> String {
 impl Runs {
     /// What `benchyard jobs` shows of destinations that the server doesn't have.
     pub(in crate::job) fn unknown_destinations(&self, job: &Job) -> Vec<String> {
-        let unknown = job.notify.iter().filter_map(|notify| self.pool.settings.destination(&notify.to).err());
-        unknown.map(|error| format!("cannot notify: {error}")).collect()
+        let problem = |name: &String, takes_pagers: bool| match self.pool.settings.destination(name) {
+            Ok(known) if known.kind.is_pager() && !takes_pagers => {
+                Some(format!("{name} {}", super::pagers::ONLY_INCIDENTS))
+            }
+            known => known.err().map(|error| error.to_string()),
+        };
+        let rules = job.monitor.iter().flat_map(|monitor| &monitor.rules);
+        let of_rules = rules.flat_map(|rule| &rule.notify).filter_map(|name| problem(name, true));
+        let problems: BTreeSet<_> =
+            job.notify.iter().filter_map(|notify| problem(&notify.to, false)).chain(of_rules).collect();
+        problems.into_iter().map(|problem| format!("cannot notify: {problem}")).collect()
     }
 
     /// A cancelled run has no verdict, so nobody hears of it.

@@ -1,5 +1,8 @@
 //! Posts JSON to a destination, signed as Standard Webhooks specifies if it has a secret.
 
+use std::path::Path;
+use std::time::Duration;
+
 use anyhow::{Context, Result, ensure};
 use aws_lc_rs::hmac;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -9,7 +12,7 @@ use serde_json::Value;
 
 use crate::ids::MessageId;
 use crate::job::outbox::{Answer, Undelivered};
-use crate::settings::Destination;
+use crate::settings::{Destination, Heartbeat};
 
 fn signature(secret: &str, id: &str, timestamp: i64, body: &str) -> Result<String> {
     let key = match secret.strip_prefix("whsec_") {
@@ -21,15 +24,16 @@ fn signature(secret: &str, id: &str, timestamp: i64, body: &str) -> Result<Strin
     Ok(format!("v1,{}", BASE64_STANDARD.encode(tag)))
 }
 
-fn client(destination: &Destination) -> Result<Client> {
+fn client(ca: Option<&Path>, proxy: Option<&str>) -> Result<Client> {
     // A redirect would turn the POST into a GET, and its 200 would pass for a delivery.
     let mut client = Client::builder()
         .redirect(reqwest::redirect::Policy::none())
+        .timeout(Duration::from_secs(30))
         .user_agent(concat!("benchyard/", env!("CARGO_PKG_VERSION")));
-    if let Some(ca) = &destination.ca {
+    if let Some(ca) = ca {
         client = client.tls_certs_merge(crate::settings::certificates(ca)?);
     }
-    if let Some(proxy) = &destination.proxy {
+    if let Some(proxy) = proxy {
         client = client.proxy(reqwest::Proxy::all(proxy).ok().context("its `proxy` is not a URL")?);
     }
     Ok(client.build()?)
@@ -41,9 +45,21 @@ fn without_key(answer: &str, url: &Url) -> String {
     pieces.filter(|piece| piece.len() >= 8).fold(answer.into(), |answer, piece| answer.replace(piece, "***"))
 }
 
+async fn send(request: reqwest::RequestBuilder, url: &Url) -> Result<(), Undelivered> {
+    let answer = Answer::to(request).await?;
+    Answer { body: without_key(&answer.body, url), ..answer }.judge()
+}
+
+pub async fn call(heartbeat: &Heartbeat) -> Result<(), Undelivered> {
+    let url = heartbeat.url.reveal()?;
+    send(client(heartbeat.ca.as_deref(), heartbeat.proxy.as_deref())?.get(url.clone()), &url).await
+}
+
 pub async fn post(destination: &Destination, id: MessageId, body: &Value) -> Result<(), Undelivered> {
     let (url, body) = (destination.url()?, body.to_string());
-    let mut request = client(destination)?.post(url.clone()).header(CONTENT_TYPE, "application/json");
+    let mut request = client(destination.ca.as_deref(), destination.proxy.as_deref())?
+        .post(url.clone())
+        .header(CONTENT_TYPE, "application/json");
     if let Some(secret) = &destination.secret {
         let (id, now) = (id.to_string(), jiff::Timestamp::now().as_second());
         let signature = secret.reveal().and_then(|secret| signature(&secret, &id, now, &body));
@@ -52,8 +68,7 @@ pub async fn post(destination: &Destination, id: MessageId, body: &Value) -> Res
             .header("webhook-id", id)
             .header("webhook-timestamp", now);
     }
-    let answer = Answer::to(request.body(body)).await?;
-    Answer { body: without_key(&answer.body, &url), ..answer }.judge()
+    send(request.body(body), &url).await
 }
 
 #[cfg(test)]

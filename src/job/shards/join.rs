@@ -47,7 +47,7 @@ impl ShardEnd {
 fn merge(own: Ending, declared: bool, shards: Vec<Summary>) -> (Outcome, Option<String>) {
     let (mut ending, mut blame, mut results) = (own, None, Results { declared, ..Results::default() });
     let mut said = Vec::<(String, Vec<String>)>::new();
-    for (number, Summary { reason, notes, tests, shard, .. }) in (1..).zip(shards) {
+    for (number, Summary { reason, notes, tests, shard, findings, .. }) in (1..).zip(shards) {
         let lost =
             || ShardEnd::of(&Ending::Fault("it has no verdict".into()), &Results::default(), &Progress::default());
         let (end, named) = (shard.unwrap_or_else(lost), |text: String| format!("shard {number}: {text}"));
@@ -57,6 +57,7 @@ fn merge(own: Ending, declared: bool, shards: Vec<Summary>) -> (Outcome, Option<
             (ending, blame) = (end.ending, reason.clone().map(named));
         }
         results.of_shards += tests;
+        results.findings.merge(findings);
         // The first problem is told as the whole run's.
         let further = end.problem.clone().filter(|_| results.problem.is_some());
         let notes: Vec<_> = notes.into_iter().filter(|note| Some(note) != end.problem.as_ref()).collect();

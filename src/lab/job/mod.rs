@@ -1,8 +1,10 @@
 //! `jobs/NAME.yaml`: what to do on which role, and on which events. A run keeps a copy of its job.
 
 mod events;
+mod monitor;
 mod patterns;
 mod read;
+mod reliability;
 mod schedule;
 mod schema;
 mod steps;
@@ -18,8 +20,10 @@ use super::node::Name;
 use super::{Address, Problem, assemble};
 use crate::store::Priority;
 use crate::units::Span;
+pub use monitor::{Check, Monitor, Rule, Severity};
 pub use patterns::{Patterns, tidy_glob, tidy_test_glob};
 pub(super) use read::read;
+pub use reliability::{Levels, QuarantineRules, Rolling};
 pub use schedule::Schedule;
 pub(super) use schema::schema as job_schema;
 
@@ -60,6 +64,11 @@ pub struct Job {
     /// How many of its runs may hold or await benches at a time.
     pub concurrency: Option<u32>,
     pub notify: Vec<Notify>,
+    #[serde(default)]
+    pub levels: Levels,
+    pub rolling: Option<Rolling>,
+    pub quarantine: Option<QuarantineRules>,
+    pub monitor: Option<Monitor>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -6,7 +6,10 @@ use std::time::Duration;
 
 use super::patterns::globs;
 use super::steps::{self, is_variable};
-use super::{Job, JobBench, JobFile, Keep, MAX_SHARDS, Notify, NotifyOn, Parameter, events, tidy_glob, tidy_test_glob};
+use super::{
+    Job, JobBench, JobFile, Keep, MAX_SHARDS, Notify, NotifyOn, Parameter, events, monitor, reliability, tidy_glob,
+    tidy_test_glob,
+};
 use crate::lab::Image;
 use crate::lab::fields::{Field, Fields};
 use crate::lab::library::{Shelf, is_name};
@@ -37,6 +40,11 @@ pub const KEYS: &[&str] = &[
     "priority",
     "concurrency",
     "notify",
+    "level",
+    "levels",
+    "rolling",
+    "quarantine",
+    "monitor",
 ];
 pub const PARAMETER_KEYS: &[&str] = &["description", "default", "choices"];
 pub const KEEP_KEYS: &[&str] = &["on", "for"];
@@ -63,10 +71,14 @@ pub fn read(name: &str, root: Field<'_>, roles: &Shelf<RoleFile>, images: &Shelf
     let files = |key| fields.read(key, |field| globs(field, tidy_glob)).unwrap_or_default();
     let priorities = [("low", Priority::Low), ("normal", Priority::Normal), ("high", Priority::High)];
     let starts_itself = !(on.push.is_empty() && on.package.is_empty() && on.schedule.is_empty() && on.after.is_empty());
+    for key in ["level", "levels", "quarantine"].into_iter().filter(|_| !fields.has("results")) {
+        let needless = fields.get(key).filter(|field| !field.is_word("false"));
+        needless.inspect(|field| field.complain(format!("`{key}` is about tests; name their files in `results`")));
+    }
+    let checkout = events::checkout(fields.get("checkout"), &on);
     let job = Job {
         name: name.to_owned(),
         description: fields.read("description", Field::text).unwrap_or_default().to_owned(),
-        checkout: events::checkout(fields.get("checkout"), &on),
         parameters: fields.read("parameters", |field| parameters(field, starts_itself)).unwrap_or_default(),
         env: fields.read("env", steps::env).unwrap_or_default(),
         secrets: fields.list("secrets", |field| field.text_that(is_variable, "a secret's name").map(str::to_owned)),
@@ -82,6 +94,11 @@ pub fn read(name: &str, root: Field<'_>, roles: &Shelf<RoleFile>, images: &Shelf
         priority: fields.read("priority", |field| one_of(field, "priority", &priorities)).unwrap_or_default(),
         concurrency: fields.read("concurrency", |field| field.number(1..=100_000)),
         notify: fields.list("notify", notify),
+        levels: reliability::levels(fields),
+        rolling: fields.read("rolling", reliability::rolling),
+        quarantine: fields.read("quarantine", |field| reliability::quarantine(field, checkout.as_ref())),
+        monitor: fields.read("monitor", monitor::read),
+        checkout,
         benches,
         on,
         matrix,
@@ -89,7 +106,7 @@ pub fn read(name: &str, root: Field<'_>, roles: &Shelf<RoleFile>, images: &Shelf
     Some(JobFile { job: Arc::new(job), after })
 }
 
-fn one_of<T: Copy>(field: Field<'_>, what: &str, known: &[(&str, T)]) -> Option<T> {
+pub fn one_of<T: Copy>(field: Field<'_>, what: &str, known: &[(&str, T)]) -> Option<T> {
     let (text, words): (_, Vec<_>) = (field.text()?, known.iter().map(|(word, _)| *word).collect());
     let found = known.iter().find(|(word, _)| *word == text).map(|(_, value)| *value);
     found.or_else(|| field.refuse(yaml::unknown(what, text, &words)))
@@ -207,5 +224,9 @@ fn notify(field: Field<'_>) -> Option<Notify> {
     if on.is_empty() {
         on = vec![NotifyOn::Failure, NotifyOn::Recovery];
     }
-    Some(Notify { to: to.text_that(is_name, "a name under `notify` in the server's settings")?.to_owned(), on })
+    Some(Notify { to: destination(to)?, on })
+}
+
+pub fn destination(field: Field<'_>) -> Option<String> {
+    field.text_that(is_name, "a name under `notify` in the server's settings").map(str::to_owned)
 }

@@ -64,6 +64,25 @@ fn step() -> Schema {
     schema
 }
 
+fn monitor() -> Schema {
+    let attended = |mut own: Value| {
+        own["severity"] = json!({ "enum": ["info", "warning", "error", "critical"] });
+        own["owner"] = text("Who attends to an incident.");
+        own["guide"] = text("The URL of what to do then.");
+        own["notify"] = texts("Names under `notify` in the server's settings.");
+        own
+    };
+    let rule = attended(json!({
+        "heartbeat": unit::<Span>("A run must pass or fail this often."),
+        "failures": count(1, "So many runs in a row must not fail."),
+        "pass_rate": text("The least share of runs that pass, such as 95%."),
+        "duration": unit::<Span>("The most that the median run may take."),
+        "over": unit::<Span>("The window of `pass_rate` or `duration`."),
+    }));
+    let healthy_for = unit::<Span>("How long a rule must be kept for its incident to resolve; 10m by default.");
+    object(attended(json!({ "rules": one_or_more(object(rule, &[])), "healthy_for": healthy_for })), &["rules"])
+}
+
 pub fn schema() -> Schema {
     let checkout = json!({
         "repo": text("The repository's URL; that of the first push by default."),
@@ -74,6 +93,16 @@ pub fn schema() -> Schema {
         "description": text("What it is for."),
         "default": text("Without one, a start must give a value."),
         "choices": texts("The values that it takes."),
+    });
+    let rolling = json!({
+        "times": count(1, "How often each run that passed is repeated; 1000 by default."),
+        "pause": unit::<Span>("Between two repeats."),
+    });
+    let quarantine = json!({
+        "max": count(1, "The most tests in quarantine at a time; 20 by default."),
+        "bugs": text("The repository in which bugs are filed, or false; the job's own by default."),
+        "poll": unit::<Span>("How often to see whether a bug is closed; 5m by default."),
+        "statuses": one_or_more(count(1, "What the command exits with when only tests have failed; 1 by default.")),
     });
     let keep = json!({ "on": { "enum": ["failure", "always"] }, "for": unit::<Span>("How long the benches stay.") });
     let to = text("A name under `notify` in the server's settings.");
@@ -100,6 +129,11 @@ pub fn schema() -> Schema {
         "priority": { "enum": ["low", "normal", "high"] },
         "concurrency": count(1, "The most runs of this job at a time."),
         "notify": one_or_more(json!({ "anyOf": [object(notify, &["to"]), to] })),
+        "level": text("The level of the tests that `levels` doesn't name, such as L1."),
+        "levels": map_of(texts("Globs for suite::name."), "Each level's tests."),
+        "rolling": { "anyOf": [object(rolling, &[]), flag("Repeats the latest run that passed, on spare capacity.")] },
+        "quarantine": { "anyOf": [object(quarantine, &[]), flag("Flaky tests stop failing runs.")] },
+        "monitor": monitor(),
     });
     object(properties, &["steps"])
 }
@@ -107,7 +141,7 @@ pub fn schema() -> Schema {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::lab::job::{events, read, schedule, steps};
+    use crate::lab::job::{events, monitor, read, reliability, schedule, steps};
     use crate::lab::schema::tests::assert_keys;
 
     #[test]
@@ -123,6 +157,10 @@ mod tests {
             ("/properties/parameters/additionalProperties/anyOf/0", read::PARAMETER_KEYS),
             ("/properties/steps/items", steps::KEYS),
             ("/properties/keep", read::KEEP_KEYS),
+            ("/properties/rolling/anyOf/0", reliability::ROLLING_KEYS),
+            ("/properties/quarantine/anyOf/0", reliability::QUARANTINE_KEYS),
+            ("/properties/monitor", monitor::KEYS),
+            ("/properties/monitor/properties/rules/anyOf/0", monitor::RULE_KEYS),
             ("/properties/notify/anyOf/0/anyOf/0", read::NOTIFY_KEYS),
         ] {
             assert_keys(&schema().as_value().pointer(at).unwrap()["properties"], keys);

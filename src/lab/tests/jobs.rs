@@ -46,6 +46,15 @@ notify: [qa-mail, { to: chat, on: always }]\r
 fn each_mistake_has_one_message_at_its_place() {
     let more = [
         ("artifact: [a]", "3:1", "did you mean `artifacts`?"),
+        ("quarantine: true", "3:13", "name their files in `results`"),
+        ("results: r\nquarantine: { statuses: 139 }", "4:25", "from 1 to 123"),
+        ("results: r\nquarantine: { bugs: true }", "4:21", "checks nothing out"),
+        ("results: r\nlevels: { L0: 'a[' }", "4:15", "is not a glob"),
+        ("monitor: { owner: qa }", "3:10", "needs `rules`"),
+        ("monitor: { rules: [{ pass_rate: 0.9, over: 1h }] }", "3:33", "like `95%`"),
+        ("monitor: { rules: [{ duration: 1m }] }", "3:20", "as in `over: 1h`"),
+        ("monitor: { rules: [{ failures: 1 }, { failures: 2 }] }", "3:37", "must differ in `severity`"),
+        ("monitor: { guide: 'javascript:a', rules: [failures: 1] }", "3:19", "http or https URL"),
         ("on: push", "3:5", "write `on: { push: { repo: URL } }`"),
         ("on: [psuh, schedule]", "3:6", "did you mean `push`?"),
         ("on: { package: [] }", "3:16", "write `on: { package: { apt: URL, name: NAME } }`"),

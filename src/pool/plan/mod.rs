@@ -22,7 +22,7 @@ use crate::ids::{BenchId, LeaseId, SnapshotId};
 use crate::lab::PoolSize;
 use crate::moment::Moment;
 use crate::provider::{Ranks, Resources};
-use crate::store::{Bench, BenchState, Lease, Quotas, Snapshot, SnapshotState};
+use crate::store::{Bench, BenchState, Lease, LeaseState, Priority, Quotas, Snapshot, SnapshotState};
 use ledger::Ledger;
 pub use turns::Fronts;
 
@@ -113,6 +113,8 @@ pub struct Reasons {
     pub leases: HashMap<LeaseId, (Waiting, Option<BenchId>)>,
     /// Why a role has fewer warm benches than it should.
     pub pools: HashMap<String, String>,
+    /// The leases of `Priority::Spare` that hold what somebody else waits for.
+    pub in_the_way: HashSet<LeaseId>,
 }
 
 #[derive(Debug, Default)]
@@ -166,6 +168,8 @@ struct Planner<'a> {
     /// Ordered, so that the same world gives the same plan.
     stocks: BTreeMap<&'a str, Stock<'a>>,
     ledgers: HashMap<&'a str, Ledger>,
+    /// The active leases of `Priority::Spare`.
+    spare_leases: Vec<&'a Lease>,
     plan: Plan,
 }
 
@@ -189,7 +193,10 @@ impl<'a> Planner<'a> {
             .sites
             .iter()
             .filter_map(|(name, offer)| Some((name.as_str(), Ledger::new(offer.as_ref().ok()?.capacity))));
-        let mut planner = Planner { world, stocks: BTreeMap::new(), ledgers: ledgers.collect(), plan: Plan::default() };
+        let is_spare = |lease: &&Lease| lease.priority == Priority::Spare && lease.state == LeaseState::Active;
+        let spare_leases = world.leases.iter().filter(is_spare).collect();
+        let mut planner =
+            Planner { world, stocks: BTreeMap::new(), ledgers: ledgers.collect(), spare_leases, plan: Plan::default() };
         for snapshot in world.snapshots.iter().filter(|snapshot| snapshot.state != SnapshotState::Retired) {
             planner.stock(&snapshot.role).snapshots.push(snapshot);
         }

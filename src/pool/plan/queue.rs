@@ -9,7 +9,7 @@ use super::supply::{Need, Supply};
 use super::{Action, Planner, Waiting, size_of};
 use crate::ids::BenchId;
 use crate::provider::Resources;
-use crate::store::{BenchState, Holder, Lease, LeaseState, Phase, Slot, Snapshot, SnapshotState};
+use crate::store::{BenchState, Holder, Lease, LeaseState, Phase, Priority, Slot, Snapshot, SnapshotState};
 
 /// How long a provider's free room is kept for a reset or a power-on, whose wait has no end.
 const LONGEST_HOLD: Duration = Duration::from_secs(1800);
@@ -47,12 +47,13 @@ impl<'a> Planner<'a> {
                         "{} may have {quota} at a time, and has or waits for the others; release one",
                         holder.in_words()
                     );
+                    self.ask_to_yield(lease, |spare| Holder::both(&spare.owner, &spare.token).contains(&holder));
                     // So that smaller ones don't pass it for ever.
                     charge(&mut usage, lease, [holder]);
                     Ok(Promise::Delayed(why, None))
                 }
                 (None, None) => self
-                    .promise(lease, Claim::Lease)
+                    .promise(lease, if lease.priority == Priority::Spare { Claim::Free } else { Claim::Lease })
                     .inspect(|_| charge(&mut usage, lease, Holder::both(&lease.owner, &lease.token))),
             };
             match promise {
@@ -66,6 +67,15 @@ impl<'a> Planner<'a> {
                 }
             }
         }
+    }
+
+    fn ask_to_yield(&mut self, waiting: &Lease, hinders: impl Fn(&Lease) -> bool) {
+        let hindering = self.spare_leases.iter().filter(|spare| waiting.priority > Priority::Spare && hinders(spare));
+        self.plan.reasons.in_the_way.extend(hindering.map(|spare| spare.id));
+    }
+
+    fn ask_for_room(&mut self, waiting: &Lease, site: &str) {
+        self.ask_to_yield(waiting, |spare| spare.slots.iter().any(|slot| slot.provider.as_deref() == Some(site)));
     }
 
     fn delay(&mut self, lease: &'a Lease, reason: String, bench: Option<BenchId>) {
@@ -94,7 +104,10 @@ impl<'a> Planner<'a> {
             match self.make_room(&snapshot.provider, size_of(snapshot), claim) {
                 Room::Now => self.plan.actions.push(Action::PowerOn(bench)),
                 Room::Soon => self.delay(lease, format!("idle benches are making room for {}", slot.name), None),
-                Room::None => self.delay(lease, self.shortage(&snapshot.provider, size_of(snapshot)), None),
+                Room::None => {
+                    self.ask_for_room(lease, &snapshot.provider);
+                    self.delay(lease, self.shortage(&snapshot.provider, size_of(snapshot)), None);
+                }
             }
         }
         if lease.open_slots().next().is_some() {
@@ -192,6 +205,7 @@ impl<'a> Planner<'a> {
             stock.promised += 1;
             if need.build.pool.max.is_some_and(|max| stock.leased + stock.promised > max) {
                 at_max = Some(stock.at_max(need.role, need.build));
+                self.ask_to_yield(lease, |spare| spare.slots.iter().any(|slot| slot.role == need.role));
             }
         }
         let rest = lease.slots.iter().find(|slot| slot.phase.is_some()).and_then(|slot| slot.provider.as_deref());
@@ -231,7 +245,10 @@ impl<'a> Planner<'a> {
             delays.push(match cramped.map_or_else(|| self.supply(need, site), |_| Supply::Coming) {
                 Supply::Coming => (starting(need), cramped.map(|(_, bench)| bench)),
                 Supply::Building => (format!("role {} is being built", need.role), self.stock(need.role).builder),
-                Supply::Waits(why) => (why, None),
+                Supply::Waits(why) => {
+                    self.ask_for_room(lease, site);
+                    (why, None)
+                }
                 Supply::Fails(why) => return Err(why),
             });
         }

@@ -4,8 +4,10 @@ mod assets;
 mod benches;
 mod chart;
 mod jobs;
+mod monitors;
 mod overview;
 mod people;
+mod reliability;
 mod roles;
 mod run;
 mod runs;
@@ -39,6 +41,10 @@ pub(super) fn routes(all: Routes) -> Routes {
         .page(Viewer, "/jobs/{job}", get(jobs::job))
         .page(Viewer, "/runs", get(runs::list))
         .page(Viewer, "/runs/{run}", get(run::run))
+        .page(Viewer, "/tests", get(reliability::overview))
+        .page(Viewer, "/tests/{test}", get(reliability::test))
+        .page(Viewer, "/monitors", get(monitors::board))
+        .page(Viewer, "/incidents/{incident}", get(monitors::incident))
         .page(Person, "/account", get(people::account))
         .page(Admin, "/people", get(people::people))
         .page(Admin, "/audit", get(people::audit))

@@ -7,13 +7,14 @@ use axum::extract::{Path, Query, State};
 use axum::response::Response;
 use serde::Deserialize;
 
-use super::show::{Brief, Bytes, Text, Word};
+use super::show::{Brief, Bytes, Text, Word, file_link, web_link};
 use super::{App, Page, Reply, render};
-use crate::job::{RankedTests, RunFile, TestOutcome};
+use crate::job::reliability::Repetition;
+use crate::job::{RankedTests, RunFile, TestOutcome, is_picture};
 use crate::lab::Variant;
 use crate::moment::Moment;
 use crate::store::Blob;
-use crate::web::runs::{RunPath, RunView, shown_as, view};
+use crate::web::runs::{RunPath, RunView, view};
 
 const TESTS: usize = 100;
 const FILES: usize = 200;
@@ -59,10 +60,6 @@ fn timeline(run: &RunView) -> Vec<Stage> {
     stages
 }
 
-fn is_picture(path: &str) -> bool {
-    shown_as(path).is_some_and(|kind| kind.starts_with("image/"))
-}
-
 #[derive(Template)]
 #[template(path = "run.html")]
 struct Shown {
@@ -71,6 +68,8 @@ struct Shown {
     may_steer: bool,
     timeline: Vec<Stage>,
     ranked: RankedTests,
+    /// If it has been repeated.
+    repetition: Option<Repetition>,
     files: Vec<RunFile>,
     /// Why they are gone.
     files_gone: Option<String>,
@@ -82,17 +81,16 @@ impl Shown {
         Variant::of(&self.run.role).role
     }
 
-    /// Anybody may have written it, and `javascript:` is a link too.
     fn link(&self) -> Option<&str> {
-        self.run.link.as_deref().filter(|link| link.starts_with("https://") || link.starts_with("http://"))
+        web_link(&self.run.link)
     }
 
     fn file(&self, path: &str) -> String {
-        format!(
-            "api/v1/runs/{}/file?path={}",
-            self.run.id,
-            form_urlencoded::byte_serialize(path.as_bytes()).collect::<String>()
-        )
+        file_link(&self.run.id, path)
+    }
+
+    fn history(&self, test: &TestOutcome) -> String {
+        format!("tests/{}?job={}", test.id, self.run.job.as_deref().unwrap_or_default())
     }
 
     fn failures(&self) -> Vec<(&TestOutcome, bool)> {
@@ -158,5 +156,10 @@ pub async fn run(
         Ok(files) => (files, files_gone),
         Err(why) => (Vec::new(), Some(why.to_string())),
     };
-    render(Shown { page, timeline: timeline(&run), run, may_steer, ranked, files, files_gone, paging })
+    let repetition = match run.job.is_some() && run.repeat_of.is_none() {
+        true => Some(app.runs.repetition(at.run, None).await?),
+        false => None,
+    };
+    let repetition = repetition.filter(|all| all.runs.of + all.without_verdict > 0 || !all.unfinished.is_empty());
+    render(Shown { page, timeline: timeline(&run), run, may_steer, ranked, repetition, files, files_gone, paging })
 }

@@ -13,7 +13,7 @@ use crate::ids::RunId;
 use crate::job::{Cause, Order, Summary};
 use crate::moment::Moment;
 use crate::results::Counts;
-use crate::store::{Run, RunFilter, RunState};
+use crate::store::{Repeats, Run, RunFilter, RunState};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -23,6 +23,7 @@ pub struct Filter {
     #[serde(deserialize_with = "unless_empty")]
     pub state: Option<RunState>,
     pub before: Option<RunId>,
+    pub repeats_of: Option<RunId>,
 }
 
 /// Only what the run's own row holds, so that a list is one query.
@@ -53,7 +54,8 @@ pub struct Listing {
 
 impl Listing {
     pub async fn read(app: &App, filter: Filter) -> Reply<Listing> {
-        let wanted = RunFilter { job: filter.job.as_deref(), state: filter.state, before: filter.before };
+        let repeats = filter.repeats_of.map_or(Repeats::Without, Repeats::Of);
+        let wanted = RunFilter { job: filter.job.as_deref(), state: filter.state, before: filter.before, repeats };
         let mut runs = app.pool.store.runs(wanted, ROWS + 1).await?;
         let older = older(&mut runs).map(|run| run.id);
         Ok(Listing { filter, older, rows: runs.into_iter().map(Row::of).collect::<Result<_, _>>()? })

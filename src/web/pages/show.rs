@@ -83,6 +83,15 @@ impl Text for str {
     }
 }
 
+/// Anybody may have written it, and `javascript:` is a link too.
+pub fn web_link(link: &Option<String>) -> Option<&str> {
+    link.as_deref().filter(|link| link.starts_with("https://") || link.starts_with("http://"))
+}
+
+pub fn file_link(run: &crate::ids::RunId, path: &str) -> String {
+    format!("api/v1/runs/{run}/file?path={}", form_urlencoded::byte_serialize(path.as_bytes()).collect::<String>())
+}
+
 /// As a shell would take it.
 pub fn command_line(words: &[String]) -> String {
     format!("{:.300}", shlex::try_join(words.iter().map(String::as_str)).unwrap_or_default())

@@ -3,7 +3,7 @@ mod pools;
 mod sharing;
 
 use super::*;
-use crate::store::{LeaseState, Phase, Priority, Slot};
+use crate::store::{Phase, Slot};
 
 /// A world in which work ends only when a test says so.
 #[derive(Default)]

@@ -112,3 +112,24 @@ fn a_parked_bench_leaves_its_place_in_max_and_gets_the_next_one() {
     yard.settle();
     assert_eq!((phase(&yard), yard.benches.len(), yard.waiting()), (Phase::Running, 1, 2));
 }
+
+#[test]
+fn a_spare_lease_takes_only_free_room_and_is_asked_to_leave_for_others() {
+    for (capacity, max, wanted) in [(2, None, "other"), (8, Some(1), "r")] {
+        let mut yard = Yard::new(capacity);
+        yard.role("r", "1", 2, 0, max);
+        yard.role("other", "1", 1, 0, None);
+        (0..2).for_each(|_| yard.ask_as("jobs", "r").priority = Priority::Spare);
+        yard.settle();
+        assert!(yard.waiting() == 1 && yard.plan().reasons.in_the_way.is_empty());
+        yard.ask(wanted);
+        assert_eq!(yard.plan().reasons.in_the_way, [yard.leases[0].id].into());
+    }
+    let mut yard = Yard::new(2);
+    yard.role("r", "1", 1, 0, None);
+    yard.role("warm", "1", 1, 2, None);
+    yard.settle();
+    yard.ask_as("jobs", "r").priority = Priority::Spare;
+    yard.settle();
+    assert_eq!((yard.waiting(), yard.count("warm", BenchState::Warm)), (1, 2));
+}
