@@ -24,6 +24,7 @@ pub mod settings;
 pub mod storage;
 pub mod store;
 pub mod term;
+pub mod traffic;
 pub mod units;
 pub mod web;
 pub mod yaml;

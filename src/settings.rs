@@ -57,6 +57,7 @@ pub struct Settings {
     pub secrets: BTreeMap<String, RoleSecret>,
     pub leases: Leases,
     pub runs: Runs,
+    pub webdriver: WebDriver,
     /// How often idle benches are checked and leaks are swept.
     pub check_every: Span,
 }
@@ -87,6 +88,7 @@ impl Default for Settings {
             secrets: BTreeMap::new(),
             leases: Leases::default(),
             runs: Runs::default(),
+            webdriver: WebDriver::default(),
             check_every: seconds(30),
         }
     }
@@ -216,6 +218,21 @@ impl Default for Runs {
     }
 }
 
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct WebDriver {
+    /// A session with no command for this long ends.
+    pub idle: Span,
+    /// For a new session's bench.
+    pub wait: Span,
+}
+
+impl Default for WebDriver {
+    fn default() -> Self {
+        WebDriver { idle: seconds(300), wait: seconds(600) }
+    }
+}
+
 /// The certificates in a `ca` of the settings.
 pub fn certificates(ca: &Path) -> Result<Vec<reqwest::Certificate>> {
     let read = || anyhow::Ok(reqwest::Certificate::from_pem_bundle(&std::fs::read(ca)?)?);
@@ -319,6 +336,7 @@ impl Settings {
             ("lab.poll", self.lab.poll()),
             ("check_every", self.check_every.0),
             ("runs.heartbeat", self.runs.heartbeat.0),
+            ("webdriver.idle", self.webdriver.idle.0),
         ] {
             ensure!(span >= Duration::from_millis(100), "`{key}` must be at least 100ms");
         }

@@ -20,7 +20,7 @@ fn init_writes_a_committed_lab_that_check_accepts() {
     assert_eq!(benchyard(dir.path(), "init yard").0, 0);
     assert_eq!(
         benchyard(dir.path(), "check yard"),
-        (0, String::new(), "benchyard: no problems; 4 of 4 roles and 1 of 1 jobs are valid\n".into())
+        (0, String::new(), "benchyard: no problems; 6 of 6 roles and 6 of 6 jobs are valid\n".into())
     );
     let git = |line: &str| Command::new("sh").args(["-ec", line]).current_dir(dir.path()).output().unwrap();
     assert_eq!(git("git -C yard/lab status --porcelain --branch").stdout, b"## main\n");

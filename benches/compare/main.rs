@@ -1,6 +1,7 @@
 //! Times Benchyard and its baselines in one run. Run `scripts/bench`.
 
 mod baseline;
+mod browsers;
 mod clients;
 mod containers;
 mod database;
@@ -14,6 +15,7 @@ mod pods;
 mod results;
 mod scale;
 mod shards;
+mod traffic;
 mod transfers;
 mod vms;
 mod workload;
@@ -182,6 +184,8 @@ fn main() -> Result<()> {
     println!("{}.", sh("echo $(nproc) cores, $(sed -n 's/^model name.*: //p' /proc/cpuinfo | head -1)")?);
     let rows = match std::env::args().nth(1).as_deref() {
         Some("vms") => vms::measure()?,
+        Some("browsers") => browsers::measure()?,
+        Some("traffic") => traffic::measure()?,
         Some("containers") => containers::measure()?,
         Some("events") => events::measure()?,
         Some("hand-over") => hand_over::measure()?,

@@ -70,7 +70,7 @@ impl Visitor {
 #[tokio::main(flavor = "current_thread")]
 pub async fn measure() -> Result<Vec<Row>> {
     output(Command::new(&*BENCHYARD).args(["init", "."]))?;
-    sh("rm lab/roles/web.yaml lab/jobs/*")?;
+    sh("cd lab; rm roles/web.yaml roles/chrome.yaml roles/toolbox.yaml jobs/*")?;
     fs::write("lab/images/tiny.yaml", "container: { rootfs: /run/fixtures/tiny/rootfs.tar }")?;
     fs::write("lab/roles/plain.yaml", "image: tiny\nsize: { memory: 128MiB }\npool: { warm: 1 }")?;
     fs::write("lab/jobs/check.yaml", JOB)?;

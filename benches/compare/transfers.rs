@@ -10,7 +10,7 @@ use crate::{BENCHYARD, Row, Sample, seconds, sh, vms};
 
 const FILES: usize = 20_000;
 const GB: &str = "1000000000";
-/// The fastest of ssh's ciphers on this emulated CPU.
+/// An emulated CPU has no AES in hardware.
 const CIPHER: &str = "-c chacha20-poly1305@openssh.com";
 
 /// Text of 100 bytes to 8 KB, in 400 folders two deep.

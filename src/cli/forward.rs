@@ -50,7 +50,7 @@ impl Forward {
     }
 }
 
-async fn accept(client: Client, bench: String, listener: TcpListener, remote: u16) {
+pub async fn accept(client: Client, bench: String, listener: TcpListener, remote: u16) {
     loop {
         let (accepted, client, bench) = (listener.accept().await, client.clone(), bench.clone());
         tokio::spawn(async move {

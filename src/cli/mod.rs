@@ -22,6 +22,7 @@ mod run;
 mod screen;
 mod serve;
 mod ssh;
+mod traffic;
 mod upload;
 mod versions;
 
@@ -176,6 +177,9 @@ enum Command {
     Outbox(outbox::Outbox),
     /// Summarise JUnit, TRX and TAP files, with no server
     Report(report::Report),
+    /// Make API tests from recorded traffic, and replay them
+    #[command(subcommand)]
+    Traffic(Box<traffic::Traffic>),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -199,16 +203,16 @@ pub fn client_main() -> u8 {
 fn start(usage: clap::Command, dispatch: impl AsyncFnOnce(Arguments) -> Result<u8>) -> u8 {
     // These pass on a command's status, so their own failures need one that stands apart.
     let passes_status = std::env::args_os().skip(1).find(|word| word != "--json").is_some_and(|word| {
-        ["run", "exec", "shell", "report", "start", "rerun", "repeat"].iter().any(|name| word == *name)
+        ["run", "exec", "shell", "report", "start", "rerun", "repeat", "traffic"].iter().any(|name| word == *name)
     });
     let arguments = match usage.try_get_matches().and_then(|matches| Arguments::from_arg_matches(&matches)) {
         Ok(arguments) => arguments,
         Err(usage) if passes_status && usage.use_stderr() => {
             _ = usage.print();
             let stray = usage.get(ContextKind::InvalidArg).is_some_and(|word| !word.to_string().starts_with('-'));
-            let takes_command = !std::env::args_os()
-                .take(3)
-                .any(|word| ["start", "rerun", "repeat", "shell", "report"].iter().any(|name| word == *name));
+            let takes_command = !std::env::args_os().take(3).any(|word| {
+                ["start", "rerun", "repeat", "traffic", "shell", "report"].iter().any(|name| word == *name)
+            });
             let lacks_dashes =
                 usage.kind() == ErrorKind::MissingRequiredArgument && !std::env::args_os().any(|word| word == "--");
             if takes_command && (lacks_dashes || usage.kind() == ErrorKind::UnknownArgument && stray) {
@@ -262,6 +266,7 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Exec(exec) => return exec.execute(&client()?).await,
         Command::Shell(shell) => return shell.execute(&client()?).await,
         Command::Report(report) => return report.execute(json),
+        Command::Traffic(traffic) => return traffic.execute(json).await,
         Command::SshProxy(proxy) => return proxy.execute().await,
         Command::Start(start) => return start.execute(&client()?, json).await,
         Command::Rerun(rerun) => return rerun.execute(&client()?, json).await,

@@ -17,7 +17,7 @@ use crate::guest::{self, Guest};
 use crate::ids::{BenchId, RunId};
 use crate::lab::{JobAction, JobStep};
 use crate::pool::{Leased, Refusal};
-use crate::store::{Lease, LeaseState, Run};
+use crate::store::{Lease, Run};
 
 pub(super) const TRANSFER: Duration = Duration::from_secs(1800);
 const MAX_LOSSES: u32 = 100;
@@ -46,14 +46,7 @@ impl Attempt<'_> {
         let (pool, id) = (&driver.runs.pool, run.lease.context("it has no lease")?);
         driver.runs.folders.take_up(driver.whole_id()).await?;
         let mut changes = pool.lease_changes.subscribe(id);
-        let lease = loop {
-            let lease = pool.lease_by_id(id).await?;
-            if lease.state != LeaseState::Waiting {
-                break lease;
-            }
-            pool.wake();
-            _ = timeout(RECHECK, changes.fired()).await;
-        };
+        let lease = pool.await_answer(id).await?;
         let steps = driver.order.steps(run.slot);
         let slots = steps.iter().map(|step| step.bench).chain([run.slot]);
         let benches = slots.map(|slot| Ok((slot, lease.leased(slot)?))).collect::<Result<_>>()?;
@@ -174,6 +167,9 @@ impl Attempt<'_> {
             if let Some((job, cause)) = order.job.as_ref().zip(self.cause.as_ref()).filter(|_| self.runs_on(slot)) {
                 if let Some((checkout, commit)) = job.checkout.as_ref().zip(cause.commit.as_ref()) {
                     runs.check_out(&guest, checkout, commit).await?;
+                }
+                if job.client {
+                    super::client::put_on(&guest).await?;
                 }
                 if let Some(upstream) = &cause.after {
                     runs.bring_files(&guest, upstream).await?;

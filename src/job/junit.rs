@@ -75,7 +75,7 @@ fn case(xml: &mut Xml, test: &TestOutcome) -> io::Result<()> {
 }
 
 /// `reason` is why the run did not pass.
-fn document(name: &str, tests: &[TestOutcome], reason: Option<&str>) -> io::Result<Vec<u8>> {
+pub fn document(name: &str, tests: &[TestOutcome], reason: Option<&str>) -> io::Result<Vec<u8>> {
     let mut xml = Writer::new_with_indent(Vec::new(), ' ', 1);
     xml.write_event(Event::Decl(BytesDecl::new("1.0", Some("UTF-8"), None)))?;
     element(&mut xml, "testsuites", &totals(name, tests), |xml| {

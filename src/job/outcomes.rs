@@ -36,6 +36,14 @@ pub struct More {
     pub attachments: Vec<String>,
 }
 
+impl From<Test> for TestOutcome {
+    fn from(Test { suite, name, outcome, duration, retries, message, details, attachments, .. }: Test) -> TestOutcome {
+        let (milliseconds, more) =
+            (duration.as_millis().try_into().unwrap_or(u32::MAX), More { retries, message, details, attachments });
+        TestOutcome { id: TestId::of(&suite, &name), suite, name, outcome, milliseconds, more }
+    }
+}
+
 pub async fn pack_tests(store: &Store, tests: Vec<Test>) -> TestPack {
     if tests.is_empty() {
         return TestPack::default();

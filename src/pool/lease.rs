@@ -238,6 +238,20 @@ impl Pool {
         Ok(self.store.lease(id).await?.ok_or_else(|| Refusal::NotFound(format!("there is no lease {id}")))?)
     }
 
+    /// The lease, once it no longer waits.
+    pub async fn await_answer(&self, id: LeaseId) -> Result<Lease> {
+        let mut changes = self.lease_changes.subscribe(id);
+        loop {
+            let lease = self.lease_by_id(id).await?;
+            if lease.state != LeaseState::Waiting {
+                return Ok(lease);
+            }
+            self.wake();
+            // Nothing announces a change whose commit got through although the database's answer didn't.
+            _ = tokio::time::timeout(Duration::from_secs(10), changes.fired()).await;
+        }
+    }
+
     /// By its id or name, or by one of its benches'.
     pub async fn find_lease(&self, reference: &str) -> Result<Lease> {
         let found = self.store.find_lease(reference).await?;

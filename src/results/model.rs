@@ -65,7 +65,7 @@ pub struct Test {
 }
 
 impl Test {
-    pub(super) fn new(suite: String, name: String, outcome: Outcome, duration: Duration) -> Self {
+    pub fn new(suite: String, name: String, outcome: Outcome, duration: Duration) -> Self {
         Self {
             suite,
             name,

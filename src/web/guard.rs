@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use axum::extract::{FromRequestParts, RawPathParams, Request};
 use axum::http::request::Parts;
-use axum::http::{Method, header};
-use axum::middleware::{Next, from_fn_with_state};
+use axum::http::{HeaderValue, Method, StatusCode, header};
+use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::MethodRouter;
 use axum::{Extension, Router};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use parking_lot::Mutex;
 use utoipa::openapi::extensions::ExtensionsBuilder;
 use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouter};
@@ -138,6 +139,18 @@ impl Routes {
         self.open(path, handler)
     }
 
+    /// For clients that take a token only as the password in their URL.
+    pub fn with_login(
+        self,
+        need: Need,
+        path: &'static str,
+        action: Option<&str>,
+        handler: MethodRouter<App>,
+    ) -> Routes {
+        let handler = self.guarded(Rule { need, action: action.map(Into::into), is_page: false }, handler);
+        self.open(path, handler.route_layer(from_fn(login_as_token)))
+    }
+
     /// Neither a page nor a part of the API, and open to anyone.
     pub fn open(mut self, path: &'static str, handler: MethodRouter<App>) -> Routes {
         self.others = self.others.route(path, handler);
@@ -158,6 +171,29 @@ fn check_origin(app: &App, visitor: &Visitor, request: &Parts) -> Result<(), Ref
     (safe || from_ours).then_some(()).ok_or_else(|| {
         Refusal::Forbidden("this request did not come from Benchyard's own pages; behind a proxy, set `public_url` in the server's settings".into())
     })
+}
+
+/// Some clients send the login only when asked for it. A browser is never asked, and never let in:
+/// it would remember the login, and send it for any page.
+async fn login_as_token(mut request: Request, next: Next) -> Response {
+    let headers = request.headers_mut();
+    if headers.contains_key(header::ORIGIN)
+        || headers.contains_key("sec-fetch-site")
+        || headers.contains_key(header::COOKIE)
+    {
+        return super::Error::new(StatusCode::FORBIDDEN, "this is for programs, not for browsers").into_response();
+    }
+    let token = || {
+        let encoded = headers.get(header::AUTHORIZATION)?.to_str().ok()?.strip_prefix("Basic ")?;
+        let login = String::from_utf8(BASE64_STANDARD.decode(encoded).ok()?).ok()?;
+        HeaderValue::try_from(format!("Bearer {}", login.split_once(':')?.1)).ok()
+    };
+    token().map(|token| headers.insert(header::AUTHORIZATION, token));
+    let mut response = next.run(request).await;
+    if let Some(challenge) = response.headers_mut().get_mut(header::WWW_AUTHENTICATE) {
+        *challenge = HeaderValue::from_static("Basic realm=\"Benchyard\"");
+    }
+    response
 }
 
 fn credential(visitor: &Visitor, request: &Parts) -> Option<Credential> {

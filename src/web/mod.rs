@@ -28,6 +28,7 @@ mod ssh;
 mod terminal;
 mod tls;
 mod visitor;
+mod webdriver;
 
 use std::sync::Arc;
 
@@ -96,6 +97,7 @@ fn router(app: App) -> Router {
         sites::routes,
         ssh::routes,
         terminal::routes,
+        webdriver::routes,
     ];
     let Routes { api, others, pages, .. } = parts.iter().fold(Routes::new(app.clone()), |all, add| add(all));
     let (api, mut document) =

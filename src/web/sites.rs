@@ -9,12 +9,14 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::get;
+use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use reqwest::Url;
 use serde::Deserialize;
 
 use super::visitor::{Visitor, header};
 use super::{App, Caller, Need, Noted, Reply, Routes, TEXT, download, error};
+use crate::guest::Guest;
 use crate::ids::BenchId;
 use crate::people::Credential;
 use crate::pool::Refusal;
@@ -89,6 +91,16 @@ pub(super) async fn divert(State(app): State<App>, request: Request, next: Next)
     }
 }
 
+/// Sends one request to a port of a bench.
+pub(super) async fn ask(app: &App, guest: &Guest, port: u16, request: Request) -> anyhow::Result<Response<Incoming>> {
+    let silent = |error| Refusal::Unreachable(format!("port {port} of the bench did not answer in HTTP: {error}"));
+    let (mut inside, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(guest.connect(port).await?)).await.map_err(silent)?;
+    // Its failure shows in the response.
+    app.pool.spawn(async move { _ = connection.with_upgrades().await });
+    Ok(inside.send_request(request).await.map_err(silent)?)
+}
+
 async fn pass_on(app: &App, bench: BenchId, port: u16, request: Request) -> Reply<Response> {
     let (mut head, body) = request.into_parts();
     let (visitor, store) = (Visitor::from_request_parts(&mut head, app).await?, &app.pool.store);
@@ -126,12 +138,7 @@ async fn pass_on(app: &App, bench: BenchId, port: u16, request: Request) -> Repl
     let mut request = Request::from_parts(head, body);
     let outside = hyper::upgrade::on(&mut request);
 
-    let silent = |error| Refusal::Unreachable(format!("port {port} of bench {bench} did not answer in HTTP: {error}"));
-    let (mut inside, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(guest.connect(port).await?)).await.map_err(silent)?;
-    // Its failure shows in the response.
-    app.pool.spawn(async move { _ = connection.with_upgrades().await });
-    let mut response = inside.send_request(request).await.map_err(silent)?;
+    let mut response = ask(app, &guest, port, request).await?;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         let inside = hyper::upgrade::on(&mut response);
         app.pool.spawn(async move {

@@ -79,5 +79,7 @@ mod soak;
 mod ssh;
 mod storage;
 mod support;
+mod toolbox;
+mod traffic;
 mod witness;
 mod yard;

@@ -38,6 +38,10 @@ impl Receiver {
         json!({ "kind": "webhook", "url": self.url(), "secret": { "env": "SERVER_SECRET" } })
     }
 
+    pub fn is_untouched(&self) -> bool {
+        self.0.accept().is_err()
+    }
+
     #[track_caller]
     pub fn next(&self) -> Posted {
         let mut reader = BufReader::new(until("a request", || self.0.accept(), Result::is_ok).unwrap().0);

@@ -110,6 +110,7 @@ pub struct Yard {
     pub cluster: Option<Cluster>,
     /// For the server.
     pub variables: Vec<(&'static str, String)>,
+    pub program: PathBuf,
 }
 
 impl Yard {
@@ -137,6 +138,7 @@ impl Yard {
             prefix: String::new(),
             cluster,
             variables: Vec::new(),
+            program: benchyard().into(),
         };
         run(yard.local().args(["init", "."])).exits(0);
         let mut provider = yard.cluster.as_ref().map_or(flavour.settings(), Cluster::settings);
@@ -157,7 +159,7 @@ impl Yard {
         });
         all.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
         fs::write(yard.path("benchyard.yaml"), all.to_string()).unwrap();
-        yard.git("rm -q roles/web.yaml jobs/shop-check.yaml");
+        yard.git("rm -qr roles/web.yaml roles/chrome.yaml roles/toolbox.yaml jobs");
         yard.push(&[&[("images/tiny.yaml", tiny_image().as_str())], files].concat());
         yard
     }
@@ -168,7 +170,7 @@ impl Yard {
 
     /// `benchyard` as the server's user, in its folder.
     pub fn local(&self) -> Command {
-        let mut command = self.flavour.command(benchyard());
+        let mut command = self.flavour.command(&self.program);
         command.current_dir(self.dir.path());
         command
     }

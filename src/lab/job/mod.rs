@@ -46,6 +46,9 @@ pub struct Job {
     pub matrix: Vec<(String, Vec<String>)>,
     pub env: BTreeMap<String, String>,
     pub secrets: Vec<String>,
+    /// Whether its steps can call `benchyard`.
+    #[serde(default)]
+    pub client: bool,
     pub steps: Vec<JobStep>,
     /// For all steps together, but those marked `always`.
     pub timeout: Span,

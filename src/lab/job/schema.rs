@@ -117,6 +117,7 @@ pub fn schema() -> Schema {
         "matrix": map_of(texts("The axis's values."), "One run for each combination. `role` and `image` choose the bench."),
         "env": map_of(text("A variable's value."), "For all steps."),
         "secrets": texts("Names under `secrets` in the server's settings."),
+        "client": flag("Puts the command line on the benches, for `benchyard traffic replay`."),
         "steps": { "type": "array", "items": step() },
         "timeout": unit::<Span>("For all steps together; 1h by default."),
         "wait": unit::<Span>("How long to wait for benches; 12h by default."),
