@@ -12,3 +12,5 @@ steps:
   - { file: /srv/examples/test_flusher.py, source: test_flusher.py }
   - { file: /srv/examples/test_page.py, source: test_page.py }
   - { file: /srv/examples/test_save.py, source: test_save.py }
+  - { file: /srv/examples/cases/GET-books-id-3d0830.json, source: cases/GET-books-id-3d0830.json }
+  - { file: /srv/examples/cases/POST-loans-ff52c8.json, source: cases/POST-loans-ff52c8.json }

@@ -3,10 +3,9 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-
-use crate::moment::Moment;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -16,7 +15,7 @@ pub struct Case {
     pub count: u64,
     /// Cases are replayed in this order.
     #[serde(default)]
-    pub first_seen: Moment,
+    pub first_seen: Timestamp,
     pub request: Request,
     pub response: Response,
     /// The places in the response whose values vary by themselves, such as `/items/*/id`.

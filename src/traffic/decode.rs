@@ -4,12 +4,12 @@ use std::io::Read;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use axum::http::HeaderMap;
+use jiff::Timestamp;
 use reqwest::Url;
 use sha2::{Digest, Sha256};
 
 use super::case::{Body, Case, Request, Response, read_form};
 use super::proto::Protos;
-use crate::moment::Moment;
 
 pub const MAX_BODY: usize = 8 << 20;
 pub const TOO_LARGE: &str = "its body is over 8MiB";
@@ -28,7 +28,7 @@ pub struct Message {
 }
 
 pub struct Raw {
-    pub at: Moment,
+    pub at: Timestamp,
     pub method: String,
     pub url: Url,
     pub request: Message,

@@ -6,10 +6,10 @@ use std::io::{BufRead, Read};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use axum::http::{HeaderName, HeaderValue};
 use httparse::Status::Complete;
+use jiff::Timestamp;
 
 use super::decode::{MAX_BODY, Message, Raw, TOO_LARGE, url_of};
 use super::recording::Sink;
-use crate::moment::Moment;
 
 const SEPARATOR: &[u8] = "🐵🙈🙉\n".as_bytes();
 const MAX_RECORD: usize = MAX_BODY + (1 << 20);
@@ -21,7 +21,7 @@ const CUT: &str = "it is cut short";
 struct Record {
     id: String,
     is_request: bool,
-    at: Moment,
+    at: Timestamp,
     wire: Vec<u8>,
 }
 
@@ -90,7 +90,7 @@ fn record(bytes: &[u8]) -> Result<Option<Record>> {
     let [kind @ ("1" | "2" | "3"), id, nanos, ..] = words[..] else {
         bail!("it doesn't start with a type, an id and a time")
     };
-    let at = Moment::from_micros(nanos.parse::<i64>().context("its time is no number")? / 1000);
+    let at = Timestamp::from_nanosecond(nanos.parse::<i64>().context("its time is no number")?.into())?;
     Ok((kind != "3").then(|| Record {
         id: format!("{id:.100}"),
         is_request: kind == "1",

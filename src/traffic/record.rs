@@ -13,13 +13,13 @@ use axum::response::IntoResponse;
 use bytes::Bytes;
 use hyper::body::{Frame, Incoming, SizeHint};
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 
 use super::decode::{MAX_BODY, Message, Raw, TOO_LARGE, is_grpc, url_of};
 use super::{Recording, Target, Totals};
-use crate::moment::Moment;
 
 const SAVING: Duration = Duration::from_secs(5);
 
@@ -111,7 +111,7 @@ async fn pass_on(target: &Target, to: mpsc::Sender<Event>, mut request: Request<
     let (request, response) = (Message { headers: head.headers.clone(), body: Vec::new() }, Message::default());
     let call = target.request(head.method.clone(), place, request.header("content-type").is_some_and(is_grpc));
     let raw = Raw {
-        at: Moment::now(),
+        at: Timestamp::now(),
         method: head.method.to_string(),
         url: url_of(None, place)?,
         request,

@@ -90,7 +90,7 @@ impl<'a> Planner<'a> {
         }
         let ledger = self.ledgers.get(site);
         let open = ledger.filter(|ledger| !ledger.held && !ledger.cramps(missing));
-        let evicts = needs.iter().any(|need| need.claim > Claim::Free);
+        let evicts = needs.iter().any(|need| need.claim > Claim::Spare);
         let room = match open {
             _ if ledger.is_some_and(|ledger| !ledger.capacity.holds(missing.plus(kept, 1))) => Prospect::Fails,
             _ if missing == Resources::default() => Prospect::Clones,

@@ -53,7 +53,7 @@ impl<'a> Planner<'a> {
                     Ok(Promise::Delayed(why, None))
                 }
                 (None, None) => self
-                    .promise(lease, if lease.priority == Priority::Spare { Claim::Free } else { Claim::Lease })
+                    .promise(lease, if lease.priority == Priority::Spare { Claim::Spare } else { Claim::Lease })
                     .inspect(|_| charge(&mut usage, lease, Holder::both(&lease.owner, &lease.token))),
             };
             match promise {

@@ -9,6 +9,8 @@ use crate::store::{Bench, BenchState, Snapshot, SnapshotState};
 pub enum Claim {
     /// Nothing.
     Free,
+    /// Nothing, though it may take a warm bench of its own role.
+    Spare,
     /// A build that has failed before: idle benches, but no pool's last.
     Retry,
     /// Idle benches that nobody waits for.
@@ -30,7 +32,7 @@ pub enum Room {
 impl<'a> Planner<'a> {
     /// The idle benches that may give way; the last goes first, and is of the fullest pool.
     fn yielding(&self, site: &str, claim: Claim) -> Vec<(&'a Bench, &'a Snapshot)> {
-        let yields = |asked_for: bool| claim >= Claim::Resume || claim > Claim::Free && !asked_for;
+        let yields = |asked_for: bool| claim >= Claim::Resume || claim > Claim::Spare && !asked_for;
         let mut idle = Vec::new();
         for stock in self.stocks.values().filter(|stock| yields(stock.asked_for)) {
             let warm = stock

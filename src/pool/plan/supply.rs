@@ -129,7 +129,7 @@ impl<'a> Planner<'a> {
         };
         let (stock, size) = (self.stock(role), source.size(need));
         let at_max = matches!(source, Source::Clone(_)) && build.pool.max.is_some_and(|max| count >= max);
-        if at_max && (claim == Claim::Free || stock.leaving == 0 && stock.spare.is_empty()) {
+        if at_max && (claim <= Claim::Spare || stock.leaving == 0 && stock.spare.is_empty()) {
             return Supply::Waits(stock.at_max(role, build));
         }
         match (self.make_room(site, size, claim), source) {

@@ -12,7 +12,7 @@ use axum::body::{Body, Bytes, to_bytes};
 use axum::extract::{Request, State};
 use axum::http::{Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{any, get, post};
+use axum::routing::{get, post};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -37,7 +37,7 @@ pub(super) fn routes(all: Routes) -> Routes {
     let status = async || answer(StatusCode::OK, &json!({ "value": { "ready": true, "message": "Benchyard" } }));
     all.open("/webdriver/status", get(status))
         .with_login(Tester, SESSIONS, Some("open browser"), post(new_session))
-        .with_login(Tester, "/webdriver/session/{*rest}", None, any(command))
+        .with_login(Tester, "/webdriver/session/{*rest}", None, get(command).post(command).delete(command))
 }
 
 #[derive(Deserialize)]
