@@ -23,7 +23,10 @@ impl Alertmanager {
     fn start(address: &str) -> Alertmanager {
         let dir = tempfile::tempdir().unwrap();
         fs::write(dir.path().join("settings"), "{ route: { receiver: none }, receivers: [name: none] }").unwrap();
-        let mut command = Command::new(program("prometheus/bin/prometheus-alertmanager"));
+        let mut command = Command::new("unshare");
+        // Debian's build needs its templates where the package would put them.
+        let start = r#"mount --bind "$0/share" /usr/share; exec "$0/bin/prometheus-alertmanager" "$@""#;
+        command.args(["--mount", "sh", "-ec", start]).arg(program("prometheus"));
         command.args([
             "--config.file=settings",
             "--storage.path=.",
@@ -150,12 +153,12 @@ monitor: { notify: hook, rules: [failures: 1] }";
     browser
         .finds("document.querySelector('#runner-1 img').naturalWidth == 1 && !document.querySelector('#runner-2 img')");
     browser.examine("monitors");
-    browser.click_in("#runner-1", "Its last run did not pass");
+    browser.click_in("*[@id='runner-1']", "Its last run did not pass");
     browser.click("Acknowledge");
     assert_eq!(hook.next().accept()["data"]["acknowledged_by"], "ann");
     browser.examine("incident");
     browser.click("Monitors");
-    browser.click_in("#runner-1", "Pause");
+    browser.click_in("*[@id='runner-1']", "Pause");
     assert_eq!(hook.next().accept()["data"]["resolution"], "ann paused its runner");
     yard.by("runner restart shop region=eu").exits(1).says("is paused");
     yard.by("runner pause shop region=asia").exits(1).says("like `region=eu`");

@@ -138,7 +138,7 @@ level: L1\nlevels: {{ L2: '*::test_ships*' }}\nquarantine: {{ poll: 1s }}\n{more
     browser.click("Tests");
     browser.sees("#trends", "75%");
     browser.examine("tests");
-    browser.click_in("#offenders", FLAKY);
+    browser.click_in("*[@id='offenders']", FLAKY);
     browser.click("Lift");
     browser.confirm("Lift");
     browser.sees("#quarantines", "lifted by ann");

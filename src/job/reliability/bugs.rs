@@ -14,7 +14,6 @@ use crate::job::notify::{Text, fenced, line};
 use crate::job::outbox::Undelivered;
 use crate::job::{Cause, Runs};
 use crate::lab::{Address, Job, QuarantineRules};
-use crate::moment::Moment;
 use crate::store::{Message, MessageKind, NewMessage, Quarantine, Transaction};
 
 const MAX_TRACE: usize = 60;
@@ -27,7 +26,8 @@ struct Filing {
     repo: Address,
     job: String,
     test: TestId,
-    opened_at: Moment,
+    /// In microseconds, which the text of a time lacks.
+    opened_at: i64,
     failed_in: Option<RunId>,
 }
 
@@ -65,7 +65,7 @@ impl Runs {
                 repo,
                 job: new.job.clone(),
                 test: new.test,
-                opened_at: new.opened_at,
+                opened_at: new.opened_at.micros(),
                 failed_in,
             })?,
         };
@@ -106,7 +106,8 @@ impl Runs {
         let Filing { repo, job, test, opened_at, failed_in } = serde_json::from_str(&message.body)?;
         let (store, project, tracker) = (&self.pool.store, self.project(&repo)?, repo.identity());
         let all = store.quarantines_of(test).await?;
-        let Some(open) = all.iter().find(|one| one.job == job && one.opened_at == opened_at && one.closed_at.is_none())
+        let Some(open) =
+            all.iter().find(|one| one.job == job && one.opened_at.micros() == opened_at && one.closed_at.is_none())
         else {
             return Ok(store.withdraw_message(message.id).await?);
         };
