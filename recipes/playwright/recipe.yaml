@@ -5,5 +5,5 @@ attributes:
   playwright: { pip_options: "" }
 steps:
   - run: |
-      python3 -m venv --system-site-packages /opt/playwright
+      python3 -m venv /opt/playwright
       /opt/playwright/bin/pip install --quiet {{ playwright.pip_options }} playwright==1.66.1 pytest-playwright==0.10.0

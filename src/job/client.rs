@@ -1,9 +1,11 @@
 //! The client-only program, which lies beside the server's.
 
+use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use benchyard_agent::protocol::Access;
+use benchyard_agent::frame::produced_by;
+use tokio_util::io::StreamReader;
 
 use crate::guest::Guest;
 use crate::pool::Refusal;
@@ -17,8 +19,11 @@ pub fn client_program() -> Result<PathBuf> {
 
 /// The program alone: no token goes with it.
 pub(super) async fn put_on(guest: &Guest) -> Result<()> {
-    let program = tokio::fs::read(client_program()?).await.context("cannot read the client")?;
-    guest.put_directory("/usr/local/bin", Access::default()).await?;
-    guest.put_file("/usr/local/bin/benchyard", &program, Access { mode: Some(0o755), ..Access::default() }).await?;
+    let mut program = File::open(client_program()?).context("cannot read the client")?;
+    let archive = produced_by(move |to| {
+        let mut archive = tar::Builder::new(to);
+        archive.append_file("benchyard", &mut program).and_then(|()| archive.finish())
+    });
+    guest.unpack("/usr/local/bin", None, StreamReader::new(Box::pin(archive))).await?;
     Ok(())
 }

@@ -16,7 +16,7 @@ use crate::cluster::Cluster;
 use crate::support::run;
 use crate::yard::{Flavour, shared_copy, tiny_image};
 
-on!(contract: Podman, Libvirt, FromDisk, Kubernetes; also Remote);
+on!(contract: Podman, Libvirt, Kubernetes; also FromDisk, Remote);
 
 #[test]
 fn an_ordinary_user_passes_it_too() {

@@ -3,7 +3,7 @@
 use crate::support::until;
 use crate::yard::{Flavour, Yard, tiny};
 
-on!(promise_7_a_kill_during_a_boot_loses_and_leaks_nothing: Podman, Libvirt);
+on!(promise_7_a_kill_during_a_boot_loses_and_leaks_nothing: Podman; also Libvirt);
 fn promise_7_a_kill_during_a_boot_loses_and_leaks_nothing(flavour: Flavour) {
     let recipe = "steps: [run: GATE, { run: GATE, each_bench: true }]";
     let mut yard =

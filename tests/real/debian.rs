@@ -71,6 +71,7 @@ fn the_starter_lab_does_the_main_job(flavour: Flavour) {
 }
 
 #[test]
+#[ignore = "scripts/test --all"]
 fn a_bootstrapped_image_boots_as_a_vm_and_grows_to_its_size() {
     let yard = Yard::start(Flavour::Libvirt, &[]);
     let look = "systemctl is-system-running; df -BG --output=size / | tail -1 | tr -d ' '; id -un tester";
@@ -117,6 +118,7 @@ fn apt_and_dnf_install_exact_versions_once() {
 }
 
 #[test]
+#[ignore = "scripts/test --all"]
 fn a_stock_cloud_image_works_unchanged() {
     let image = format!("vm: {{ disk: {} }}", fixture("cloud/disk.qcow2"));
     let lab = [

@@ -56,6 +56,7 @@ impl Host {
 }
 
 #[test]
+#[ignore = "scripts/test --all"]
 fn benches_spread_over_hosts_that_hang_die_and_are_drained() {
     let (a, mut b) = (Host::start(1), Host::start(2));
     let settings = |host: &Host| json!({ "kind": "libvirt", "uri": host.uri(), "accelerator": "emulation", "capacity": { "cpus": 2 } });

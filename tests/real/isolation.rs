@@ -27,7 +27,7 @@ fn promise_1_racing_clients_never_share_a_bench(flavour: Flavour) {
     yard.assert_no_leak(8);
 }
 
-on!(promise_1_a_released_lease_reaches_nothing: Podman, Libvirt);
+on!(promise_1_a_released_lease_reaches_nothing: Podman; also Libvirt);
 fn promise_1_a_released_lease_reaches_nothing(flavour: Flavour) {
     let yard = Yard::start(flavour, &[("roles/r.yaml", &tiny(""))]);
     let lease = yard.by("lease r --json").exits(0).json();

@@ -54,7 +54,7 @@ fn a_colleague_uses_a_shared_lease_until_the_share_ends() {
     with(&bob, "share b bob --undo").exits(0).says("shared with nobody");
 }
 
-on!(an_expired_personal_bench_is_stopped_and_can_be_recovered: Podman, Libvirt);
+on!(an_expired_personal_bench_is_stopped_and_can_be_recovered: Podman; also Libvirt);
 fn an_expired_personal_bench_is_stopped_and_can_be_recovered(flavour: Flavour) {
     let mut yard = Yard::start(flavour, &[("roles/r.yaml", &tiny("pool: { max: 1 }"))]);
     yard.by("lease r --name b --personal").exits(0);

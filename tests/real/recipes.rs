@@ -59,7 +59,7 @@ steps:
   - restart: clock
 "#;
 
-on!(every_step_works_and_changes_nothing_the_second_time: Podman, Rootless, Libvirt; also FromDisk);
+on!(every_step_works_and_changes_nothing_the_second_time: Podman, Libvirt; also Rootless, FromDisk);
 fn every_step_works_and_changes_nothing_the_second_time(flavour: Flavour) {
     let role = tiny(
         "recipes: [first, again, last]\nattributes: { app: { port: 8080 } }\nready: wget -qO- 127.0.0.1:{{ app.port }} && test -s /run/clock/who",

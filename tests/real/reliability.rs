@@ -52,7 +52,6 @@ fn a_flaky_test_is_quarantined_until_its_bug_is_closed_and_a_regression_still_fa
     };
     push("true");
     let settings = json!({
-        "public_url": "https://benchyard.example.com",
         "here": { "allow": [dice] },
         "forges": { "corp": { "kind": "gitea", "url": url, "token": { "file": key } } },
     });

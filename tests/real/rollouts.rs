@@ -20,7 +20,7 @@ fn start(flavour: Flavour) -> Yard {
     yard
 }
 
-on!(promise_3_a_change_rolls_out_with_no_gap: Podman, Libvirt);
+on!(promise_3_a_change_rolls_out_with_no_gap: Podman; also Libvirt);
 fn promise_3_a_change_rolls_out_with_no_gap(flavour: Flavour) {
     let yard = start(flavour);
     let old = yard.pool("r")["version"].clone();

@@ -112,6 +112,7 @@ impl Host {
 }
 
 #[test]
+#[ignore = "scripts/test --all"]
 fn the_deb_serves_under_systemd_and_keeps_benches_and_data() {
     let (host, _) = Host::with("deb");
     host.live_through(INSTALL_DEB, INSTALL_DEB, "apt-get purge --yes benchyard");

@@ -37,7 +37,7 @@ fn ssh(yard: &Yard, arguments: &[&str]) -> Command {
     command
 }
 
-on!(a_bench_needs_no_sshd: Podman, Libvirt);
+on!(a_bench_needs_no_sshd: Podman; also Libvirt);
 fn a_bench_needs_no_sshd(flavour: Flavour) {
     let yard = busybox(flavour);
     let ran = run(&mut ssh(&yard, &["b", "echo $USER $PWD; echo no >&2; exit 9"])).exits(9);
