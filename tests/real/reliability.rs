@@ -138,7 +138,6 @@ level: L1\nlevels: {{ L2: '*::test_ships*' }}\nquarantine: {{ poll: 1s }}\n{more
     browser.sees("#trends", "75%");
     browser.examine("tests");
     browser.click_in("*[@id='offenders']", FLAKY);
-    browser.click("Lift");
     browser.confirm("Lift");
     browser.sees("#quarantines", "lifted by ann");
     browser.examine("test");

@@ -164,7 +164,8 @@ async fn session(app: &App, caller: &Token, path: &str) -> Result<(Lease, String
     lease.leased(0).map_err(|why| {
         anyhow!(why).context(format!("the session has ended, as each does after {idle} without a command"))
     })?;
-    Ok((lease, format!("/session/{rest}")))
+    // Selenium uploads to its grid, and Chromium's driver takes the same under an older name.
+    Ok((lease, format!("/session/{}", rest.replace("/se/file", "/file"))))
 }
 
 async fn command(State(app): State<App>, caller: Caller, request: Request) -> Response {
