@@ -40,7 +40,7 @@ pub enum Traffic {
         output: Output,
     },
     /// Send the cases to a service, and compare its answers
-    #[command(after_help = "A case whose answer differs is sent a second time, to learn what varies by itself.\n\
+    #[command(after_help = "A case whose answer differs is sent again, to learn what varies by itself.\n\
         Exits with 0 if all cases pass, 1 if any differs, and otherwise with 125.")]
     Replay {
         dir: PathBuf,
@@ -134,9 +134,9 @@ impl Output {
 fn conclude(totals: &Totals, json: bool) -> Result<u8> {
     let Totals { exchanges, skipped, of_other_hosts, hosts, endpoints, cases, edited } = totals;
     skipped.iter().for_each(|(why, count)| say(format_args!("{count} skipped in all: {why}")));
-    if hosts.len() > 1 {
+    if hosts.len() > 1 && *of_other_hosts == 0 || *of_other_hosts > 0 && *cases == 0 {
         say(format_args!(
-            "the requests went to several hosts; `--host` picks among {}",
+            "`--host` picks among the hosts that the requests went to: {}",
             Vec::from_iter(hosts.clone()).join(", ")
         ));
     }

@@ -110,8 +110,15 @@ impl Attempt<'_> {
         let (results, notes) = collected
             .context("the bench did not hand over the run's files within half an hour")?
             .context("cannot collect the run's files")?;
-        runs.folders.publish_files(self.run.id).await?;
         let (results, remark) = self.appraise(results).await?;
+        // So many would push other runs' files out of `retention`.
+        let is_routine = self.cause.as_ref().is_some_and(|cause| cause.rolling)
+            && progress.lock().failure().is_none()
+            && results.problem.is_none()
+            && results.findings.failed.is_empty();
+        if !is_routine {
+            runs.folders.publish_files(self.run.id).await?;
+        }
         Ok((ending(), results, remark.into_iter().chain(notes).collect()))
     }
 

@@ -72,7 +72,8 @@ impl Store {
 
     /// Those with a run that is not over, repeats aside.
     pub async fn busy_cells(&self, tx: &mut Transaction, job: &str) -> Result<Vec<String>> {
-        let select = query_as("SELECT cell, repeat_of FROM runs WHERE state IN ('queued', 'running') AND job = $1");
+        let select =
+            query_as("SELECT cell, repeat_of FROM runs WHERE state IN ('queued', 'running') AND job = $1 AND held = 0");
         let runs: Vec<(String, Option<RunId>)> = select.bind(job).fetch_all(&mut **tx).await?;
         Ok(runs.into_iter().filter(|(_, original)| original.is_none()).map(|(cell, _)| cell).collect())
     }

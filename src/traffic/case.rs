@@ -18,7 +18,7 @@ pub struct Case {
     pub first_seen: Timestamp,
     pub request: Request,
     pub response: Response,
-    /// The places in the response whose values vary by themselves, such as `/items/*/id`.
+    /// By hand: the places in the response that must only keep their types, such as `/items/*/id`.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub varies: BTreeSet<String>,
 }

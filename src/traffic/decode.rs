@@ -6,12 +6,14 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use axum::http::HeaderMap;
 use jiff::Timestamp;
 use reqwest::Url;
+use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use super::case::{Body, Case, Request, Response, read_form};
 use super::proto::Protos;
 
 pub const MAX_BODY: usize = 8 << 20;
+const MAX_DEPTH: usize = 100;
 pub const TOO_LARGE: &str = "its body is over 8MiB";
 
 /// They describe the connection or the client, or would be wrong in a replay.
@@ -44,6 +46,14 @@ pub fn url_of(host: Option<&str>, target: &str) -> Result<Url> {
     }?;
     _ = url.set_host(host.and_then(|host| Url::parse(&format!("http://{host}")).ok()).as_ref().and_then(Url::host_str));
     Ok(url)
+}
+
+fn depth(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
+        Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
+        _ => 0,
+    }
 }
 
 fn unpack(encoding: &str, packed: &[u8]) -> Result<Vec<u8>> {
@@ -79,6 +89,11 @@ impl Message {
         all.find(|(name, _)| name.trim().eq_ignore_ascii_case(wanted)).map(|(_, value)| value.trim().trim_matches('"'))
     }
 
+    pub fn charset(&self) -> &'static encoding_rs::Encoding {
+        let named = self.parameter("charset").and_then(|label| encoding_rs::Encoding::for_label(label.as_bytes()));
+        named.unwrap_or(encoding_rs::UTF_8)
+    }
+
     fn grpc_message(&self) -> Result<Vec<u8>> {
         let ([packed, length @ ..], message) = self.body.split_first_chunk::<5>().context("its gRPC frame is cut")?;
         ensure!(
@@ -103,8 +118,7 @@ impl Message {
         if media.ends_with("protobuf") || media == "application/proto" {
             return protobuf(&bytes).map(Some);
         }
-        let charset = self.parameter("charset").and_then(|label| encoding_rs::Encoding::for_label(label.as_bytes()));
-        let (text, _, malformed) = charset.unwrap_or(encoding_rs::UTF_8).decode(&bytes);
+        let (text, _, malformed) = self.charset().decode(&bytes);
         if malformed || text.contains('\0') {
             let is_text =
                 media.starts_with("text/") || ["json", "xml", "urlencoded"].iter().any(|end| media.ends_with(end));
@@ -114,6 +128,8 @@ impl Message {
         // Clients and servers often give JSON another type.
         let may_be_json = media.ends_with("json") || text.trim_start().starts_with(['{', '[']);
         Ok(Some(match may_be_json.then(|| serde_json::from_str(&text)) {
+            // The case's file could not be read again.
+            Some(Ok(json)) if depth(&json) > MAX_DEPTH => bail!("its JSON is over {MAX_DEPTH} levels deep"),
             Some(Ok(json)) => Body::Json(json),
             None if media == "application/x-www-form-urlencoded" && text.contains('=') => {
                 Body::Form(read_form(&bytes)?)

@@ -129,6 +129,9 @@ async fn pass_on(target: &Target, to: mpsc::Sender<Event>, mut request: Request<
     }
     let mut response = Response::builder().status(answer.status()).body(Body::empty())?;
     *response.headers_mut() = end_to_end(answer.headers().clone());
+    if let Some(place) = answer.headers().get(header::LOCATION).and_then(|url| target.place_of(url.to_str().ok()?)) {
+        response.headers_mut().insert(header::LOCATION, place.parse()?);
+    }
     if answer.status() == StatusCode::SWITCHING_PROTOCOLS {
         tokio::spawn(async move {
             if let (Ok(outside), Ok(mut inside)) = tokio::join!(outside, answer.upgrade()) {

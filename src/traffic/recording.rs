@@ -72,7 +72,11 @@ impl Recording {
         }
         files.iter().for_each(|(file, _)| sieve.templates.recall(&file.endpoint));
         let taken = files.iter().map(|(_, path)| path.clone()).collect();
-        files.into_iter().flat_map(|(file, _)| file.cases).try_for_each(|case| sieve.restore(case))?;
+        for mut case in files.into_iter().flat_map(|(file, _)| file.cases) {
+            // `--remove` may have come since.
+            redactor.case(&mut case, Vec::new());
+            sieve.restore(case)?;
+        }
         Ok(Recording {
             folder: folder.into(),
             overwrite,
@@ -88,12 +92,12 @@ impl Recording {
 
     fn sift(&mut self, raw: Raw) -> Result<()> {
         let host = raw.url.host_str().unwrap_or_default();
+        if self.totals.hosts.len() < MAX_HOSTS {
+            self.totals.hosts.insert(host.into());
+        }
         if !self.hosts.is_empty() && !self.hosts.iter().any(|wanted| wanted.eq_ignore_ascii_case(host)) {
             self.totals.of_other_hosts += 1;
             return Ok(());
-        }
-        if self.totals.hosts.len() < MAX_HOSTS {
-            self.totals.hosts.insert(host.into());
         }
         let known = [&raw.request, &raw.response].map(|side| self.redactor.in_headers(&side.headers)).concat();
         let mut case = raw.decode(&self.protos)?;
@@ -142,7 +146,7 @@ impl Recording {
             let file = CaseFile::new(endpoint, cases)?;
             let mut path = self.folder.join(file.name());
             // Looked at now, as somebody may edit during a recording.
-            if !self.overwrite && is_edited(&path) {
+            while !self.overwrite && is_edited(&path) {
                 path = beside(totals.edited.push_mut(path));
             }
             file.write(&path)?;

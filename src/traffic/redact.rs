@@ -12,8 +12,8 @@ pub const REMOVED: &str = "<removed>";
 
 /// Anywhere in a name, and as one of its words.
 const PARTS: &str = "password passwd passphrase passcode secret token apikey accesskey privatekey subscriptionkey \
-    authoriz authentic cookie credential signature sessionid sessionkey sessid csrf xsrf codeverifier assertion saml";
-const WORDS: &str = "auth jwt otp totp pass pin pwd sid sig cvv cvc";
+    sshkey encryptionkey signingkey masterkey licensekey authoriz authentic cookie credential signature sessionid sessionkey sessid csrf xsrf codeverifier assertion saml";
+const WORDS: &str = "auth jwt otp totp pass pin pw pwd sid sig cvv cvc";
 /// Whole names, and those that are credentials only in a query or a form, and if their values are long.
 const NAMES: &str = "session xsession";
 const AMBIGUOUS: [&str; 2] = ["key", "code"];
@@ -25,18 +25,21 @@ static WORD: LazyLock<Regex> = LazyLock::new(|| pattern("[A-Z]?[a-z]+|[A-Z]+"));
 /// Each has what stays before the credential in its first group.
 static LOOKS: LazyLock<Regex> = LazyLock::new(|| {
     pattern(concat!(
-        r"(?-u)()\beyJ[\w-]{4,}\.[\w-]{4,}\.[\w-]*|((?i:bearer) +)[\w.~+/=-]{8,}|(://)[\w.%~+!$&*=-]+:[\w.%~+!$&*=:-]+@",
+        r"(?-u)()\beyJ[\w-]{4,}\.[\w-]{4,}\.[\w-]*|((?i:bearer) +)[\w.~+/=-]{8,}|(://)[\w.%~+!$&*=:;,()^-]+@",
         r"|()-----BEGIN [A-Z ]*PRIVATE KEY-----[\w\s+/=:,-]*",
     ))
 });
-/// A name, and then its value in a multipart form, an HTML field, an XML element, or after `=` or `:`.
-static NAMED: LazyLock<[Regex; 5]> = LazyLock::new(|| {
+/// A name and its value in a multipart form, an HTML field, an XML element, or after `=` or `:`.
+static NAMED: LazyLock<[Regex; 8]> = LazyLock::new(|| {
     [
-        r#"name="([^"\r\n]+)"[^\r\n]*(?:\r\n[^\r\n]+)*\r\n\r\n([^\r\n]+)"#,
-        r#"name=["']([^"']+)["'][^<>]*?(?:value|content)=["']([^"']+)"#,
-        r"<([A-Za-z0-9_:.-]+)[^<>]*>([^<]+)",
-        r#"([A-Za-z0-9_.-]+)["']? *[:=] *["']([^"']+)"#,
-        r#"([A-Za-z0-9_.%\[\]-]+)"?(?:=|: *)([^\s&;,"'<>?=:]+=*)"#,
+        r#"name="(?<name>[^"\r\n]+)"[^\r\n]*(?:\r\n[^\r\n]+)*\r\n\r\n(?<value>[^\r\n]+)"#,
+        r#"name=["'](?<name>[^"']+)["'][^<>]*?(?:value|content)=["'](?<value>[^"']+)"#,
+        r#"(?:value|content)=["'](?<value>[^"']+)["'][^<>]*?name=["'](?<name>[^"']+)"#,
+        r"<(?<name>[A-Za-z0-9_:.-]+)[^<>]*><!\[CDATA\[(?<value>[^\]]+)",
+        r"<(?<name>[A-Za-z0-9_:.-]+)[^<>]*>(?<value>[^<]+)",
+        r#"(?<name>[A-Za-z0-9_.-]+)["']? *[:=] *["'](?<value>[^"']+)"#,
+        r"(?m)^[ \t]*(?<name>[A-Za-z0-9_.-]+)(?: *: +| += *)(?<value>[^\r\n]+)",
+        r#"(?<name>[A-Za-z0-9_.%\[\]-]+)"?(?: *= *|: *(?i:basic +)?)(?<value>[^\s&;,"'<>?=:]+=*)"#,
     ]
     .map(pattern)
 });
@@ -88,10 +91,13 @@ impl Redactor {
         let bare = pieces
             .map(|piece| piece.trim_end_matches('='))
             .map(|piece| piece.split_once('=').map_or(piece, |pair| pair.1));
-        bare.filter(|piece| piece.len() >= ECHO).map(String::from).collect()
+        // Not a plain word, such as the tab that a cookie remembers.
+        bare.filter(|piece| piece.len() >= LONG || piece.len() >= ECHO && piece.contains(|c: char| c.is_ascii_digit()))
+            .map(String::from)
+            .collect()
     }
 
-    fn is_secret_header(&self, name: &str) -> bool {
+    pub fn is_secret_header(&self, name: &str) -> bool {
         !name.starts_with("access-control-") && (self.is_secret(name) || name.ends_with("-key") && !self.is_kept(name))
     }
 
@@ -114,13 +120,13 @@ impl Redactor {
         for pattern in &*NAMED {
             let (mut clean, mut done, mut from) = (String::new(), 0, 0);
             while let Some((name, value)) =
-                pattern.captures_at(text, from).and_then(|found| found.get(1).zip(found.get(2)))
+                pattern.captures_at(text, from).and_then(|found| found.name("name").zip(found.name("value")))
             {
                 // Another name may stand in a harmless one's value.
-                from = value.start();
+                from = value.start().max(name.end());
                 if self.is_secret(name.as_str()) || self.is_long_key(name.as_str(), value.as_str()) {
                     clean.extend([&text[done..value.start()], REMOVED]);
-                    (done, from) = (value.end(), value.end());
+                    (done, from) = (value.end(), from.max(value.end()));
                 }
             }
             if done > 0 {
@@ -143,12 +149,20 @@ impl Redactor {
             Value::Array(items) => items.iter_mut().for_each(|item| self.field(name, item, is_secret, known)),
             Value::Object(fields) => {
                 // As in `{"name": "password", "value": "..."}`.
-                let names_one = ["name", "key"]
+                let is_label = |key: &str| ["name", "key"].iter().any(|label| label.eq_ignore_ascii_case(key));
+                let names_one = fields
                     .iter()
-                    .any(|key| fields.get(*key).and_then(Value::as_str).is_some_and(|name| self.is_secret(name)));
-                fields
-                    .iter_mut()
-                    .for_each(|(key, value)| self.field(key, value, is_secret || names_one && key == "value", known));
+                    .any(|(key, name)| is_label(key) && name.as_str().is_some_and(|name| self.is_secret(name)));
+                for (key, value) in fields {
+                    let is_key = key == "key"
+                        && value.as_str().is_some_and(|text| text.len() >= 24 && self.is_long_key(key, text));
+                    self.field(
+                        key,
+                        value,
+                        is_secret || is_key || names_one && key.eq_ignore_ascii_case("value"),
+                        known,
+                    );
+                }
             }
             Value::String(text) if is_secret && !text.is_empty() => {
                 let secret = std::mem::replace(text, REMOVED.into());
@@ -187,7 +201,12 @@ impl Redactor {
         request.headers.retain(|name, _| !self.is_secret_header(name));
         self.form(&mut request.query, &mut known);
         self.body(&mut request.body, &mut known);
+        let before = known.len();
         self.body(&mut response.body, &mut known);
+        if known.len() > before {
+            self.form(&mut request.query, &mut known);
+            self.body(&mut request.body, &mut known);
+        }
         request.headers.values_mut().chain([&mut request.path]).for_each(|text| self.text(text, &known));
     }
 }

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::case::{Body, Case, Request, Response, write_form};
 use super::decode::{MAX_BODY, Message, is_grpc};
-use super::difference::{Difference, differences, varying};
+use super::difference::{Difference, differences, generated, varying};
 use super::folder::{CaseFile, files_in};
 use super::redact::REMOVED;
 use super::{Protos, Redactor, Target};
@@ -37,21 +37,24 @@ struct Trial<'a> {
     file: &'a CaseFile,
     number: usize,
     case: &'a Case,
-    asked_at: Instant,
     took: Duration,
     answer: Result<Response>,
+    /// The places that have turned out to vary.
+    learnt: BTreeSet<String>,
 }
 
 impl Trial<'_> {
-    fn differences(&self, learnt: &BTreeSet<String>) -> Vec<Difference> {
+    fn differences(&self) -> Vec<Difference> {
         let mut all = self.answer.iter().flat_map(|found| differences(&self.case.response, found)).collect::<Vec<_>>();
-        all.retain(|one| !one.is_ignored(&self.file.ignore) && !one.varies(&self.case.varies) && !one.varies(learnt));
+        all.retain(|one| {
+            !one.is_ignored(&self.file.ignore) && !one.varies(&self.case.varies) && !one.varies(&self.learnt)
+        });
         all
     }
 
-    fn into_test(self, learnt: &BTreeSet<String>) -> Test {
+    fn into_test(self) -> Test {
         let lines: Vec<_> = match &self.answer {
-            Ok(_) => self.differences(learnt).iter().map(ToString::to_string).collect(),
+            Ok(_) => self.differences().iter().map(ToString::to_string).collect(),
             Err(error) => vec![format!("{error:#}")],
         };
         let outcome = match (&self.answer, lines.len()) {
@@ -85,25 +88,31 @@ impl Replay {
         }
     }
 
-    fn encode(&self, mut request: Request) -> Result<reqwest::RequestBuilder> {
+    fn encode(&self, mut request: Request, is_refused: bool) -> Result<reqwest::RequestBuilder> {
         let (grpc, removed) =
             (request.headers.get("content-type").is_some_and(|kind| is_grpc(kind)), Value::from(REMOVED));
         request.query.iter_mut().for_each(|(name, value)| self.fill(name, value, &removed));
-        let mut call = self.target.request(request.method.parse()?, &request.place(), grpc);
+        let call = self.target.request(request.method.parse()?, &request.place(), grpc);
         let named =
             |(name, value): (&String, &String)| Ok((HeaderName::try_from(name)?, HeaderValue::try_from(value)?));
-        call = call.headers(request.headers.iter().map(named).collect::<Result<_>>()?).headers(self.headers.clone());
+        let mut sent = Message { headers: request.headers.iter().map(named).collect::<Result<_>>()?, body: Vec::new() };
+        // With credentials, a case of their lack could not pass.
+        let given =
+            self.headers.iter().filter(|(name, _)| !is_refused || !self.redactor.is_secret_header(name.as_str()));
+        given.for_each(|(name, value)| _ = sent.headers.insert(name, value.clone()));
+        let (charset, call) = (sent.charset(), call.headers(sent.headers));
         let bytes = match request.body {
+            None if matches!(&*request.method, "POST" | "PUT" | "PATCH") => return Ok(call.header("content-length", 0)),
             None => return Ok(call),
             Some(Body::Json(mut fields)) => {
                 self.fill("", &mut fields, &removed);
-                fields.to_string().into()
+                charset.encode(&fields.to_string()).0.into_owned()
             }
             Some(Body::Form(mut form)) => {
                 form.iter_mut().for_each(|(name, value)| self.fill(name, value, &removed));
                 write_form(&form).into()
             }
-            Some(Body::Text(text)) => text.into(),
+            Some(Body::Text(text)) => charset.encode(&text).0.into_owned(),
             Some(Body::Protobuf { message, mut fields }) => {
                 // The placeholder would not fit a field of numbers or bytes.
                 self.fill("", &mut fields, &Value::Null);
@@ -115,7 +124,10 @@ impl Replay {
     }
 
     async fn ask(&self, case: &Case) -> Result<Response> {
-        let call = self.encode(case.request.clone()).context("cannot make the request")?.timeout(self.timeout);
+        let call = self
+            .encode(case.request.clone(), case.response.status == 401)
+            .context("cannot make the request")?
+            .timeout(self.timeout);
         let answer = call.send().await.map_err(reqwest::Error::without_url).context("the target did not answer")?;
         let (status, mut headers) = (answer.status().as_u16(), answer.headers().clone());
         let body = Limited::new(reqwest::Body::from(answer), MAX_BODY).collect().await;
@@ -139,6 +151,39 @@ impl Replay {
         Ok(response)
     }
 
+    /// Asks again where a body differs; only after all cases, so that it changes no first answer.
+    async fn learn(&self, trials: &mut [Trial<'_>]) {
+        let differs = |trial: &&mut Trial<'_>| {
+            trial.answer.as_ref().is_ok_and(|first| first.status == trial.case.response.status)
+                && !trial.differences().is_empty()
+        };
+        let only_reads = |trial: &&mut Trial<'_>| matches!(&*trial.case.request.method, "GET" | "HEAD");
+        let (reading, writing): (Vec<_>, Vec<_>) = trials.iter_mut().filter(differs).partition(only_reads);
+        // Two fresh answers with no write between them, or what later cases have changed would seem to vary.
+        let mut earlier = Vec::new();
+        for trial in &reading {
+            earlier.push(self.ask(trial.case).await);
+        }
+        if !reading.is_empty() || !writing.is_empty() {
+            tokio::time::sleep(APART).await;
+        }
+        for (trial, earlier) in reading.into_iter().zip(earlier) {
+            if let (Ok(earlier), Ok(later)) = (earlier, self.ask(trial.case).await) {
+                trial.learnt = varying(&earlier, &later);
+            }
+        }
+        for trial in writing {
+            trial.learnt = match (&trial.answer, self.ask(trial.case).await) {
+                (Ok(first), Ok(second)) if first.status == second.status && first.grpc_status == second.grpc_status => {
+                    varying(first, &second)
+                }
+                // It refuses to do the same twice.
+                (Ok(first), _) => generated(&trial.case.response, first),
+                (Err(_), _) => BTreeSet::new(),
+            };
+        }
+    }
+
     /// One test for each case, and each endpoint's places that turned out to vary.
     pub async fn run(&self, folder: &Path) -> Result<(Vec<Test>, BTreeSet<String>)> {
         let files = files_in(folder)?.iter().map(|path| CaseFile::read(path)).collect::<Result<Vec<_>>>()?;
@@ -155,24 +200,21 @@ impl Replay {
                 (Instant::now(), numbers.entry((&file.endpoint, case.request.place())).or_default());
             let answer = self.ask(case).await;
             *number += 1;
-            trials.push(Trial { file, number: *number, case, asked_at, took: asked_at.elapsed(), answer });
+            trials.push(Trial {
+                file,
+                number: *number,
+                case,
+                took: asked_at.elapsed(),
+                answer,
+                learnt: BTreeSet::new(),
+            });
         }
-        // Only now, so that no second request changes what a first one gets.
-        let (mut tests, mut varied) = (Vec::new(), BTreeSet::new());
-        for trial in trials {
-            let (mut learnt, status) = (BTreeSet::new(), trial.case.response.status);
-            if let Some(first) = trial
-                .answer
-                .as_ref()
-                .ok()
-                .filter(|first| first.status == status && !trial.differences(&learnt).is_empty())
-            {
-                tokio::time::sleep(APART.saturating_sub((trial.asked_at + trial.took).elapsed())).await;
-                learnt = self.ask(trial.case).await.map(|second| varying(first, &second)).unwrap_or_default();
-                varied.extend(learnt.iter().map(|place| format!("{} {place}", trial.file.endpoint)));
-            }
-            tests.push(trial.into_test(&learnt));
-        }
+        self.learn(&mut trials).await;
+        let named = |trial: &Trial<'_>| {
+            Vec::from_iter(trial.learnt.iter().map(|place| format!("{} {place}", trial.file.endpoint)))
+        };
+        let varied = trials.iter().flat_map(named).collect();
+        let mut tests: Vec<_> = trials.into_iter().map(Trial::into_test).collect();
         tests.sort_by(|one, other| one.suite.cmp(&other.suite));
         Ok((tests, varied))
     }

@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use anyhow::{Result, ensure};
 
 use super::case::{Case, tree};
-use super::difference::varying;
 use super::distance::{distance, places, shape};
 use super::endpoint::Templates;
 
@@ -13,7 +12,6 @@ const MAX_ENDPOINTS: usize = 2000;
 const MAX_SHAPES: usize = 200;
 /// Of the cases that an endpoint keeps for a place deeper down that it had not seen.
 const MAX_NOVEL: usize = 50;
-const MAX_VARYING: usize = 200;
 const MAX_BYTES: usize = 64 << 20;
 
 #[derive(Default)]
@@ -76,9 +74,6 @@ impl Sieve {
             && apart <= threshold(endpoint.cases)
         {
             kept.count = kept.count.saturating_add(case.count);
-            if apart > 0.0 && is_same_call(kept, &case) && kept.varies.len() < MAX_VARYING {
-                kept.varies.extend(varying(&kept.response, &case.response));
-            }
             return Ok(());
         }
         ensure!(!is_new_shape || endpoint.by_shape.len() < MAX_SHAPES, "its endpoint has {MAX_SHAPES} shapes already");
@@ -98,10 +93,6 @@ impl Sieve {
             .iter()
             .map(|(name, endpoint)| (name, sorted(endpoint.by_shape.values().flatten().cloned().collect())))
     }
-}
-
-fn is_same_call(Case { request: one, .. }: &Case, Case { request: other, .. }: &Case) -> bool {
-    (&one.path, &one.query, &one.body) == (&other.path, &other.query, &other.body)
 }
 
 fn nearest<'a>(alike: &'a mut [Case], case: &Case) -> Option<(f64, &'a mut Case)> {

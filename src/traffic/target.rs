@@ -44,6 +44,12 @@ impl Target {
         Ok(Target { http: client()?.http1_only().build()?, grpc: client()?.http2_prior_knowledge().build()?, url })
     }
 
+    /// The path of a URL that leads to the target, so that a client stays with the proxy.
+    pub(super) fn place_of<'a>(&self, url: &'a str) -> Option<&'a str> {
+        url.strip_prefix(self.url.as_str().trim_end_matches('/'))
+            .filter(|rest| rest.starts_with('/') && !rest.starts_with("//"))
+    }
+
     /// `place` is only ever a path and a query, whatever it looks like.
     pub(super) fn request(&self, method: Method, place: &str, is_grpc: bool) -> RequestBuilder {
         let (mut url, (path, query)) =

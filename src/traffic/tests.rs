@@ -131,10 +131,11 @@ fn what_cannot_be_read_is_counted_with_its_reason() {
             json!({ "mimeType": "application/x-protobuf", "text": "CAE=", "encoding": "base64" }),
         ),
         json!("no entry"),
+        with("/response/content/text", json!("[".repeat(120) + &"]".repeat(120))),
         entry("/a", json!(1)),
     ];
     let totals = import(dir.path(), false, &har(entries)).unwrap();
-    assert_eq!((totals.exchanges, totals.skipped.len(), totals.cases), (6, 5, 1), "{:?}", totals.skipped);
+    assert_eq!((totals.exchanges, totals.skipped.len(), totals.cases), (7, 6, 1), "{:?}", totals.skipped);
     let whole = har([entry("/b", json!(1))]);
     for (bytes, cause) in
         [(&whole[..whole.len() - 9], "EOF"), (b"{\"a\": 1}", "`log` is missing"), (b"\xff\xfe{\0\"\0", "UTF-16")]
@@ -165,6 +166,9 @@ fn no_credential_reaches_a_file() {
             r#"<a><w:Password t="1">hunter2</w:Password><input name="csrf" value="hunter2"> Bearer hunter2hunter2</a>"#,
         ),
         ("/", "A: b", "--x\r\nContent-Disposition: form-data; name=\"password\"\r\n\r\nhunter2\r\n--x--"),
+        ("/", "A: b", "Authorization: Basic hunter2\nCookie: a=b; c=hunter2\npassword: a hunter2\npin = hunter2"),
+        ("/", "A: b", r#"{"ssh_key": "hunter2", "key": "sk_hunter2hunter2hunter2hunter2", "a": {"Name": "pw", "Value": "hunter2"}}"#),
+        ("/", "A: b", r#"<i value="hunter2" name="csrf"><pwd><![CDATA[hunter2]]></pwd> redis://:hunter2@h https://hunter2@h"#),
         ("/", "A: b", r#"{"cut": 1, "password": "hunter2"#),
     ]
     .into_iter()

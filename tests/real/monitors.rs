@@ -111,6 +111,9 @@ monitor: {{ owner: web team, guide: 'https://wiki.example.com/eu', notify: [aler
     assert_eq!([&event["event_action"], &event["dedup_key"]], ["resolve", id]);
     manager.has(0);
     smtp.mail("Resolved: shop (region=eu)").says("healthy for 2s");
+
+    yard.push(&[("jobs/shop.yaml", "a mistake")]);
+    assert_eq!(pager.next().accept()["event_action"], "trigger", "a broken job is silent too");
 }
 
 #[test]

@@ -78,7 +78,9 @@ impl Runs {
     pub async fn board(&self, only: Option<&str>) -> Result<Vec<RunnerView>> {
         let (store, now, mut board) = (&self.pool.store, Moment::now(), Vec::new());
         let (mut runners, pauses, incidents) = (self.runners().await?, store.pauses().await?, self.incidents(0).await?);
-        for job in self.jobs().into_iter().filter(|job| only.is_none_or(|only| only == job.name)) {
+        for job in
+            self.monitored_jobs(&runners).await?.into_iter().filter(|job| only.is_none_or(|only| only == job.name))
+        {
             let Some(monitor) = &job.monitor else { continue };
             let beats = monitor
                 .rules

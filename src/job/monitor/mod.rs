@@ -15,8 +15,9 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, OnceCell};
 use tokio::time::Instant;
 
-use super::{Cause, Runs};
-use crate::store::Ended;
+use super::{Cause, Order, Runs};
+use crate::lab::Job;
+use crate::store::{Ended, RunFilter};
 pub use board::RunnerView;
 pub use incident::IncidentView;
 pub use steer::{RunnerChange, RunnerWish};
@@ -55,6 +56,24 @@ impl Runs {
         self.pool.spawn(self.clone().check_rules_for_ever());
         self.pool.spawn(self.clone().beat_for_ever());
         self.pool.spawn(self.clone().renew_alerts_for_ever());
+    }
+
+    /// A job that is broken in the lab starts no runs, which is just what a heartbeat must notice. So its
+    /// last run's copy of it stands in.
+    async fn monitored_jobs(&self, runners: &incident::Runners) -> Result<Vec<Arc<Job>>> {
+        let (roles, mut jobs) = (self.pool.roles(), Vec::new());
+        for (name, job) in roles.catalog.jobs() {
+            match job {
+                Ok(job) => jobs.extend(job.monitor.as_ref().map(|_| job.clone())),
+                Err(_) if runners.keys().any(|(job, _)| job == name) => {
+                    for last in self.pool.store.runs(RunFilter { job: Some(name), ..RunFilter::default() }, 1).await? {
+                        jobs.extend(Order::of(&last)?.job.map(Arc::new));
+                    }
+                }
+                Err(_) => {}
+            }
+        }
+        Ok(jobs)
     }
 
     /// The last to end first. A request's runs say nothing about what is monitored.

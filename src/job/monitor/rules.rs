@@ -11,8 +11,10 @@ use crate::units::Span;
 pub enum Health {
     /// How.
     Broken(String),
-    /// Not broken, but with no sign of health either.
+    /// Not broken yet, but on the way there.
     Unclear,
+    /// No run has ended in its window.
+    Unknown,
     Kept,
 }
 
@@ -38,7 +40,7 @@ pub fn health(check: Check, recent: &[Ended], watched_since: Moment, now: Moment
         Check::PassRate { percent, over } => {
             let (passes, all) = (since(now - over.0).iter().filter(passed).count(), since(now - over.0).len());
             if all == 0 {
-                return Health::Unclear;
+                return Health::Unknown;
             }
             let is_low = 100.0 * (passes as f64) < percent * all as f64;
             is_low.then(|| format!("{passes} of {all} runs passed in {over}, which is under {percent}%"))
@@ -47,7 +49,7 @@ pub fn health(check: Check, recent: &[Ended], watched_since: Moment, now: Moment
             let runs = since(now - over.0).iter().filter(|run| run.state != RunState::Errored);
             let mut times: Vec<_> = runs.filter_map(|run| Some(run.finished_at.since(run.started_at?))).collect();
             times.sort();
-            let Some(&took) = times.get(times.len() / 2) else { return Health::Unclear };
+            let Some(&took) = times.get(times.len() / 2) else { return Health::Unknown };
             let shown = Span(Duration::from_millis(took.as_millis() as u64));
             (took > median.0).then(|| format!("the median run took {shown} in {over}, which is over {median}"))
         }
@@ -104,7 +106,7 @@ mod tests {
             (failures, "FFF_", 4, "Unclear"),
             (rate, "FFF...", 0, "Kept"),
             (rate, "..FF..", 0, "2 of 4 runs passed in 3m, which is under 75%"),
-            (rate, "F____", 0, "Unclear"),
+            (rate, "F____", 0, "Unknown"),
             (duration, "ss.s.", 0, "Kept"),
             (duration, "..s.s", 0, "took 50s in 2m, which is over 30s"),
         ] {

@@ -63,7 +63,7 @@ impl Runs {
         let open = store.open_incidents().await?.into_iter();
         let mut open: HashMap<_, _> =
             open.map(|one| ((one.job.clone(), one.cell.clone(), one.rule.clone()), one)).collect();
-        for job in roles.catalog.jobs().values().flatten() {
+        for job in &self.monitored_jobs(&runners).await? {
             let Some(monitor) = &job.monitor else { continue };
             for matrix in job.cells() {
                 let key = (job.name.clone(), cell_label(&matrix));
@@ -87,7 +87,7 @@ impl Runs {
                 present.insert(key);
             }
         }
-        // A job that is broken keeps its runners and incidents until it is mended.
+        // A broken job that has never run keeps its runners and incidents until it is mended.
         let is_broken = |job: &str| roles.catalog.jobs().get(job).is_some_and(Result::is_err);
         let nap = if present.is_empty() && open.is_empty() { IDLE_TICK } else { TICK };
         for before in open.into_values() {
@@ -119,7 +119,9 @@ impl Runs {
             (_, None) if matches!(rule.check, Check::Heartbeat(span) if uptime < span.min(of.job.timeout).0) => None,
             (Health::Broken(summary), None) => Some(self.new_incident(of, rule, summary).await?),
             (_, None) => None,
-            (Health::Kept, Some(open)) => {
+            (health, Some(open))
+                if health == Health::Kept || health == Health::Unknown && open.healthy_since.is_some() =>
+            {
                 let (since, breach): (_, Breach) =
                     (open.healthy_since.unwrap_or(now), serde_json::from_str(&open.breach)?);
                 Some(match now >= since + breach.healthy_for.0 {

@@ -28,8 +28,9 @@ fn tidy(mut object: Value) -> Value {
 fn event(incident: &IncidentView) -> Value {
     let action = match incident.state {
         IncidentState::Open => "trigger",
-        IncidentState::Acknowledged | IncidentState::Silenced => "acknowledge",
-        IncidentState::Resolved => "resolve",
+        IncidentState::Acknowledged => "acknowledge",
+        // Only a resolved one pages again.
+        IncidentState::Silenced | IncidentState::Resolved => "resolve",
     };
     let breach = &incident.breach;
     let links =

@@ -36,13 +36,17 @@ pub struct Comparison {
     flaky: BTreeMap<TestId, RunId>,
 }
 
+pub fn is_nearly_all(failed: usize, executed: usize) -> bool {
+    failed * 5 >= executed * 4
+}
+
 impl Outcomes {
     fn executed(&self) -> usize {
         self.passed.len() + self.failed.len()
     }
 
     fn fails_nearly_everything(&self) -> bool {
-        self.failed.len() * 5 >= self.executed() * 4 || self.failed.len() > MAX_FAILURES
+        is_nearly_all(self.failed.len(), self.executed()) || self.failed.len() > MAX_FAILURES
     }
 
     /// More tests than this don't change their minds at once without a common cause.

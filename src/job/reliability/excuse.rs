@@ -15,11 +15,12 @@ use crate::job::attempt::{Attempt, TRANSFER};
 use crate::job::collect::{Stamps, stamps};
 use crate::job::verdict::{Results, TIMED_OUT};
 use crate::job::{Runs, Summary};
-use crate::lab::{JobAction, Variant};
+use crate::lab::{JobAction, Variant, cell_label};
 use crate::results::{Test, full_name};
-use crate::store::{RunFilter, RunState};
+use crate::store::{Run, RunFilter, RunState};
 
 const NAMED: usize = 5;
+const LOOKED_BACK: u32 = 300;
 
 /// One job's tests in quarantine.
 struct Excuses {
@@ -29,10 +30,11 @@ struct Excuses {
 }
 
 impl Runs {
-    /// Among a job's latest runs, the latest with tests.
-    async fn with_tests(&self, job: &str, state: Option<RunState>) -> Result<Option<RunId>> {
-        for run in self.pool.store.runs(RunFilter { job: Some(job), state, ..RunFilter::default() }, 30).await? {
-            if Summary::of(&run)?.tests.total > 0 {
+    /// Among a job's latest runs, the latest with tests that is wanted.
+    async fn with_tests(&self, job: &str, wanted: impl Fn(&Run, &Summary) -> bool) -> Result<Option<RunId>> {
+        for run in self.pool.store.runs(RunFilter { job: Some(job), ..RunFilter::default() }, LOOKED_BACK).await? {
+            let summary = Summary::of(&run)?;
+            if summary.tests.total > 0 && wanted(&run, &summary) {
                 return Ok(Some(run.id));
             }
         }
@@ -41,7 +43,7 @@ impl Runs {
 
     /// Whether most of these tests are the job's. Two projects may well give one test the same name.
     async fn is_suite_of(&self, job: &str, tests: &[Test]) -> Result<bool> {
-        let Some(latest) = self.with_tests(job, None).await? else { return Ok(false) };
+        let Some(latest) = self.with_tests(job, |_, _| true).await? else { return Ok(false) };
         let known: HashSet<_> = self.pool.store.packed_tests(latest).await?.iter().map(|test| test.name_id).collect();
         Ok(tests.iter().filter(|test| known.contains(&id_of(test))).count() * 2 > tests.len())
     }
@@ -126,19 +128,30 @@ impl Attempt<'_> {
         Ok(false)
     }
 
-    /// Whether the last test failed, and the one that followed it in the job's last pass is missing.
+    /// Whether a test is missing that followed a failed one in the job's last run without a failure.
     async fn stopped_early(&self, job: &str, tests: &[Test]) -> Result<bool> {
         let (runs, order) = (self.driver.runs, &self.driver.order);
-        let Some(last) = tests.last().filter(|test| test.is_failure()) else { return Ok(false) };
-        let Some(pass) = runs.with_tests(job, Some(RunState::Passed)).await? else { return Ok(false) };
-        let (before, id) = (runs.pool.store.packed_tests(pass).await?, id_of(last));
-        let next = before.iter().skip_while(|test| test.name_id != id).find(|test| test.name_id != id);
-        let Some(next) = next.filter(|next| tests.iter().all(|test| id_of(test) != next.name_id)) else {
-            return Ok(false);
+        let cell = order.job.as_ref().map(|_| cell_label(&order.cell));
+        let is_whole = |run: &Run, summary: &Summary| {
+            run.state == RunState::Passed
+                && summary.findings.excused == 0
+                && cell.as_ref().is_none_or(|cell| *cell == run.cell)
         };
-        // A shard, or a command by hand, may have been given just some of the files.
+        let Some(whole) = runs.with_tests(job, is_whole).await? else { return Ok(false) };
+        let (before, present): (_, HashSet<_>) =
+            (runs.pool.store.packed_tests(whole).await?, tests.iter().map(id_of).collect());
+        // A shard or a command by hand may have just some of the files.
         let runs_all = order.job.is_some() && order.shard.is_none();
-        Ok(runs_all || runs.pool.store.unpack_tests(&[*next]).await?.iter().any(|next| next.suite == last.suite))
+        for (failed, id) in tests.iter().filter(|test| test.is_failure()).map(|test| (test, id_of(test))) {
+            let next = before.iter().skip_while(|test| test.name_id != id).find(|test| test.name_id != id);
+            if let Some(next) = next.filter(|next| !present.contains(&next.name_id))
+                && (runs_all
+                    || runs.pool.store.unpack_tests(&[*next]).await?.iter().any(|next| next.suite == failed.suite))
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Adds the findings, and gives a note on the failures that don't count.

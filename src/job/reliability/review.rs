@@ -10,11 +10,11 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use tracing::{info, warn};
 
-use super::compare::{Comparison, Flake, Outcomes};
+use super::compare::{Comparison, Flake, Outcomes, is_nearly_all};
 use crate::ids::{RunId, TestId};
 use crate::job::outcomes::outcome_of;
 use crate::job::{Cause, Order, Runs, Summary};
-use crate::lab::Job;
+use crate::lab::{Checkout, Job};
 use crate::moment::Moment;
 use crate::results::{Outcome, full_name};
 use crate::store::{FlakyTest, Line, Quarantine, Run, RunState, Tally, is_outage};
@@ -80,7 +80,7 @@ impl Runs {
         // A request that makes a test flaky must not thereby get it quarantined, and pass.
         let counts = matches!(run.state, RunState::Passed | RunState::Failed) && !cause.is_proposed();
         let (mut compared, mut flakes, mut quarantines) = (None, Vec::new(), Vec::new());
-        if counts && ran_its_course(&summary) {
+        if counts && ran_its_course(&summary) && self.has_sound_shards(id).await? {
             let digest = self.sameness(&run, &job, &cause).await?;
             let stored = store.comparison(digest.as_deref().unwrap_or_default()).await?;
             let mut comparison: Comparison =
@@ -93,9 +93,10 @@ impl Runs {
             flakes = comparison.add(&now, &passed_last);
             compared = digest.zip(Some(serde_json::to_string(&comparison)?));
         }
-        let rules = self.quarantine_rules(&job);
+        // In a monitor, a retry would excuse the outage that follows it.
+        let rules = self.quarantine_rules(&job).filter(|_| job.monitor.is_none());
         for flake in flakes.iter().filter(|_| rules.is_some()) {
-            quarantines.extend(self.to_quarantine(&job.name, flake).await?.map(|new| (new, flake.failed_in)));
+            quarantines.extend(self.to_quarantine(&job, flake).await?.map(|new| (new, flake.failed_in)));
         }
 
         let (at, mut tx) = (run.finished_at.unwrap_or_else(Moment::now), store.begin().await?);
@@ -121,6 +122,31 @@ impl Runs {
         Ok(tx.commit().await?)
     }
 
+    /// Each has a bench of its own, which can be broken alone.
+    async fn has_sound_shards(&self, run: RunId) -> Result<bool> {
+        let shards = self.pool.store.shards(run).await?;
+        let summaries =
+            shards.iter().filter(|shard| shard.started_at.is_some()).map(Summary::of).collect::<Result<Vec<_>>>()?;
+        Ok(summaries.iter().all(|shard| {
+            let failed = (shard.tests.failed + shard.tests.errored) as usize;
+            ran_its_course(shard) && (failed < 3 || !is_nearly_all(failed, failed + shard.tests.passed as usize))
+        }))
+    }
+
+    /// Whether a failure from after a quarantine's end is of the newest code, which would have the fix.
+    async fn is_relapse(&self, job: &Job, failed: &Run, closed_at: Moment) -> Result<bool> {
+        let cause = Cause::of(failed)?.unwrap_or_default();
+        let seen_at = cause.seen_at.unwrap_or(failed.created_at);
+        if failed.created_at < closed_at || self.pool.store.is_overtaken(failed, seen_at).await? {
+            return Ok(false);
+        }
+        let (Some(checkout), Some(commit), Some(_)) = (&job.checkout, &cause.commit, cause.rerun_of) else {
+            return Ok(true);
+        };
+        let head = Checkout { reference: Some(commit.reference.clone()), ..checkout.clone() };
+        Ok(self.resolve(&head).await.is_ok_and(|head| head.id == commit.id))
+    }
+
     /// The same for runs that should end alike. `None` for a monitor's, whose subject changes without a commit.
     async fn sameness(&self, run: &Run, job: &Job, cause: &Cause) -> Result<Option<String>> {
         let Some(lease) = self.lease_of(run).await?.filter(|_| job.monitor.is_none()) else { return Ok(None) };
@@ -129,7 +155,12 @@ impl Runs {
             roles.push(self.pool.store.snapshot(snapshot).await?.version);
         }
         let inputs = (cause.commit.as_ref().map(|commit| &commit.id), &cause.package, &cause.after, &cause.parameters);
-        let all = json!([job.name, run.cell, roles, inputs, job.steps, job.env, job.shards]);
+        // With none of those, its steps fetch what they test, and only its own repeats are like it.
+        let event = match (&cause.commit, &cause.package, &cause.after) {
+            (None, None, None) => Some(self.get(run.repeat_of.unwrap_or(run.id)).await?.batch),
+            _ => None,
+        };
+        let all = json!([job.name, run.cell, roles, inputs, event, job.steps, job.env, job.shards]);
         Ok(Some(hex::encode(Sha256::digest(all.to_string()))))
     }
 
@@ -146,15 +177,13 @@ impl Runs {
         Ok(outcomes)
     }
 
-    /// `None` if it is in quarantine, or has come out and this is no relapse: the fix may be in a later commit.
-    async fn to_quarantine(&self, job: &str, flake: &Flake) -> Result<Option<Quarantine>> {
-        let (store, failed) = (&self.pool.store, self.get(flake.failed_in).await?);
-        let cause = Cause::of(&failed)?.unwrap_or_default();
-        if let Some(former) = store.quarantines_of(flake.test).await?.into_iter().find(|former| former.job == job)
-            && (former.closed_at.is_none_or(|closed_at| failed.created_at < closed_at)
-                || store.is_overtaken(&failed, cause.seen_at.unwrap_or(failed.created_at)).await?)
-        {
-            return Ok(None);
+    /// `None` if it is in quarantine, or has come out and this is no relapse.
+    async fn to_quarantine(&self, job: &Job, flake: &Flake) -> Result<Option<Quarantine>> {
+        let (all, failed) = (self.pool.store.quarantines_of(flake.test).await?, self.get(flake.failed_in).await?);
+        match all.into_iter().find(|former| former.job == job.name).map(|former| former.closed_at) {
+            Some(Some(closed_at)) if self.is_relapse(job, &failed, closed_at).await? => {}
+            Some(_) => return Ok(None),
+            None => {}
         }
         let reason = match flake.passed_in == failed.id {
             true => format!("it passed only on retry in run {}", failed.id),
@@ -162,7 +191,7 @@ impl Runs {
                 format!("it failed in run {} and passed in run {}, with nothing changed", failed.id, flake.passed_in)
             }
         };
-        Ok(Some(Quarantine::new(job, flake.test, self.name_in(failed.id, flake.test).await?, reason)))
+        Ok(Some(Quarantine::new(&job.name, flake.test, self.name_in(failed.id, flake.test).await?, reason)))
     }
 
     /// Also before the name is indexed.

@@ -246,7 +246,10 @@ impl<'a> Planner<'a> {
                 Supply::Coming => (starting(need), cramped.map(|(_, bench)| bench)),
                 Supply::Building => (format!("role {} is being built", need.role), self.stock(need.role).builder),
                 Supply::Waits(why) => {
-                    self.ask_for_room(lease, site);
+                    // Not for a build that has failed, or a provider that is away.
+                    if self.source(need, site).is_ok() {
+                        self.ask_for_room(lease, site);
+                    }
                     (why, None)
                 }
                 Supply::Fails(why) => return Err(why),
