@@ -215,6 +215,7 @@ impl Yard {
                     };
                     let bench = self.benches.iter().find(on_offer).expect("granted without a warm bench").clone();
                     self.set(bench.id, BenchState::Leased);
+                    slot.provider = Some(site.clone());
                     (slot.bench, slot.snapshot, slot.phase) =
                         (Some(bench.id), Some(bench.snapshot), Some(Phase::Running));
                 }
