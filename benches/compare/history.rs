@@ -37,7 +37,7 @@ struct Figures {
 fn figures(runtime: &Runtime, first: usize, last: usize) -> Result<Figures> {
     let (file, grow) =
         (Path::new("data/benchyard.db"), GROW.replace("FIRST", &first.to_string()).replace("LAST", &last.to_string()));
-    let store = runtime.block_on(Store::open(file))?;
+    let store = runtime.block_on(Store::open(&std::path::absolute(file)?))?;
     let (executions, text): (i64, i64) = runtime.block_on(async {
         let mut tx = store.begin().await?;
         sqlx::raw_sql(sqlx::AssertSqlSafe(grow)).execute(&mut *tx).await?;
@@ -50,7 +50,7 @@ fn figures(runtime: &Runtime, first: usize, last: usize) -> Result<Figures> {
     let bytes = (fs::metadata(file)?.len() as i64 - text) as f64 / executions as f64;
     // On a copy, as these runs are no job's.
     fs::copy(file, "copy.db")?;
-    let store = runtime.block_on(Store::open(Path::new("copy.db")))?;
+    let store = runtime.block_on(Store::open(&std::path::absolute("copy.db")?))?;
     parse_and_store(runtime, &store)?;
     runtime.block_on(store.intern_test_names())?;
     let stored = Sample::of(ROUNDS, |_| Ok(parse_and_store(runtime, &store)?.0))?;
