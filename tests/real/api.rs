@@ -36,7 +36,7 @@ fn every_route_is_described_and_refuses_in_one_shape() {
 }
 
 #[test]
-fn a_run_needs_only_curl() {
+fn a_run_needs_only_http() {
     let yard = Yard::start(Flavour::Podman, &[("roles/r.yaml", &tiny(""))]);
     let call =
         |method, path: &str, body: Option<&str>| yard.request(method, &format!("/api/v1/{path}"), &yard.token(), body);
@@ -60,8 +60,7 @@ fn a_run_needs_only_curl() {
     let (status, body) = call("POST", "leases", Some(r#"{"roles": ["r"], "tll": "1h"}"#));
     assert!(status == 422 && body.contains("unknown field `tll`"), "{body}");
     assert!(call("POST", "leases", Some(r#"[["r"]]"#)).1.contains("expected a JSON object"));
-    std::fs::write(yard.path("huge"), vec![b' '; 3 << 20]).unwrap();
-    assert_eq!(call("POST", "runs", Some(&format!("@{}", yard.path("huge").display()))).0, 413);
+    assert_eq!(call("POST", "runs", Some(&" ".repeat((2 << 20) + 1))).0, 413);
 }
 
 #[test]

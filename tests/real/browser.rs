@@ -7,7 +7,8 @@ use std::process::{Command, Stdio};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use crate::support::{Running, run, source, until};
+use crate::http::Client;
+use crate::support::{Running, source, until};
 
 pub const ENTER: &str = "\u{e007}";
 const ELEMENT: &str = "element-6066-11e4-a52e-4f735466cecf";
@@ -22,14 +23,7 @@ pub struct Browser {
 }
 
 fn call(method: &str, url: &str, body: Value) -> Result<Value, String> {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, body.to_string()).unwrap();
-    let mut curl = Command::new("curl");
-    curl.args(["-sS", "-X", method, url, "-H", "Expect:"]);
-    if method == "POST" {
-        curl.arg("--json").arg(format!("@{}", file.path().display()));
-    }
-    let value = run(&mut curl).exits(0).json()["value"].take();
+    let value = Client::new(url).send(method, "", (method == "POST").then_some(body)).json()["value"].take();
     if value["error"].is_string() { Err(format!("{:.400}", value["message"].to_string())) } else { Ok(value) }
 }
 
@@ -243,6 +237,6 @@ impl Browser {
 
 impl Drop for Browser {
     fn drop(&mut self) {
-        run(Command::new("curl").args(["-s", "-X", "DELETE", &self.session]));
+        _ = Client::new(&self.session).try_send("DELETE", "", None);
     }
 }

@@ -9,6 +9,7 @@ use aws_lc_rs::hmac;
 use serde_json::{Value, json};
 
 use crate::git_host::GitHost;
+use crate::http::Client;
 use crate::jobs::{finished, runs_of};
 use crate::support::{run, until};
 use crate::yard::{Flavour, Yard, tiny};
@@ -90,10 +91,9 @@ pub fn output_of(yard: &Yard, commit: &str) -> String {
 }
 
 fn post(yard: &Yard, forge: &str, headers: [&str; 2], body: &str) -> String {
-    fs::write(yard.path("body"), body).unwrap();
-    let mut curl = Command::new("curl");
-    curl.args(["-sS", "-w", "%{http_code}", "-H", headers[0], "-H", headers[1], "--data-binary", "@body"]);
-    run(curl.arg(format!("{}/hooks/{forge}", yard.url)).current_dir(yard.path(""))).text()
+    let client = Client::new(&yard.url).with(headers[0]).with(headers[1]);
+    let answer = client.try_send("POST", &format!("/hooks/{forge}"), Some(body.into())).unwrap();
+    format!("{}{}", answer.body, answer.status)
 }
 
 fn github(yard: &Yard, event: &str, key: &str, body: &str) -> String {

@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 use serde_json::{Value, json};
 
 use crate::commits::{SECRET, STEPS, Work, output_of, run_of, watching};
+use crate::http::Client;
 use crate::support::{Running, run, until};
 use crate::yard::{Flavour, Yard, tiny};
 
@@ -40,9 +41,8 @@ impl Gitea {
             command.arg("--config").arg(dir.path().join("app.ini")).args(arguments.split(' ')).stdin(Stdio::null());
             command
         };
-        let (server, url) = (Running::start(&mut gitea("web")), format!("http://{address}/api/healthz"));
-        let answers = || (run(Command::new("curl").args(["-fs", &url])).status, server.said());
-        until("Gitea's start", answers, |(status, _)| *status == 0);
+        let (server, client) = (Running::start(&mut gitea("web")), Client::new(&format!("http://{address}")));
+        until("Gitea's start", || (client.serves("/api/healthz"), server.said()), |(serves, _)| *serves);
         for user in ["qa", "visitor"] {
             let login = format!("--username {user} --password {PASSWORD} --email {user}@example.com");
             run(&mut gitea(&format!("admin user create {login} --must-change-password=false"))).exits(0);
@@ -56,10 +56,7 @@ impl Gitea {
 
     /// A GET if there is no body.
     pub fn call(&self, user: &str, path: &str, body: Option<Value>) -> Value {
-        let mut curl = Command::new("curl");
-        curl.args(["-sS", "--fail-with-body", "-H", "Content-Type: application/json"]);
-        curl.args(body.iter().flat_map(|body| ["-d".into(), body.to_string()]));
-        run(curl.arg(self.url(user, &format!("api/v1/{path}")))).exits(0).json()
+        Client::new(&self.url(user, "api/v1/")).send(if body.is_some() { "POST" } else { "GET" }, path, body).value()
     }
 
     #[track_caller]

@@ -44,6 +44,7 @@ mod gitea;
 mod groups;
 mod history;
 mod hosts;
+mod http;
 mod isolation;
 mod jobs;
 mod kubernetes;

@@ -7,6 +7,7 @@ use std::process::Command;
 use benchyard::moment::Moment;
 use serde_json::{Value, json};
 
+use crate::http::Client;
 use crate::notifications::Receiver;
 use crate::pages::tester;
 use crate::smtp::Smtp;
@@ -40,16 +41,9 @@ impl Alertmanager {
     /// Waits until it has so many alerts firing.
     #[track_caller]
     fn has(&self, count: usize) -> Value {
-        let look = || {
-            serde_json::from_str(
-                &run(Command::new("curl").args(["-s", &format!("{}/api/v2/alerts", self.address)])).out,
-            )
-            .ok()
-        };
-        until("the alerts", look, |alerts: &Option<Value>| {
-            alerts.as_ref().and_then(Value::as_array).is_some_and(|all| all.len() == count)
-        })
-        .unwrap()
+        let alerts = || Client::new(&format!("http://{}", self.address)).try_send("GET", "/api/v2/alerts", None);
+        let look = || alerts().map(|answer| answer.json()).unwrap_or_default();
+        until("the alerts", look, |alerts| alerts.as_array().is_some_and(|all| all.len() == count))
     }
 }
 

@@ -3,55 +3,20 @@
 use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
-use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::support::{run, until};
+use crate::http::{Answer, Client};
+use crate::support::until;
 use crate::yard::{Flavour, Yard, tiny};
 
-/// A browser's requests, without the browser.
-pub struct Client {
-    pub url: String,
-    pub flags: Vec<String>,
-}
-
-pub struct Answer {
-    pub status: u16,
-    pub head: String,
-    pub body: String,
-}
-
 impl Client {
-    pub fn new(url: &str) -> Client {
-        Client { url: url.into(), flags: Vec::new() }
-    }
-
-    pub fn with(&self, header: &str) -> Client {
-        Client { url: self.url.clone(), flags: [&self.flags[..], &["-H".into(), header.into()]].concat() }
-    }
-
     fn on_our_page(&self) -> Client {
         self.with(&format!("Origin: {}", self.url))
     }
 
-    pub fn send(&self, method: &str, path: &str, body: Option<Value>) -> Answer {
-        let mut curl = Command::new("curl");
-        curl.args(["-sS", "-i", "-X", method, &format!("{}{path}", self.url)]).args(&self.flags);
-        curl.args(body.iter().flat_map(|body| ["--json".into(), body.to_string()]));
-        let answer = run(&mut curl).exits(0).out;
-        let (head, body) = answer.split_once("\r\n\r\n").unwrap();
-        Answer { status: head.split(' ').nth(1).unwrap().parse().unwrap(), head: head.into(), body: body.into() }
-    }
-
     pub fn sign_in(&self, wish: Value) -> Answer {
         self.send("POST", "/api/v1/session", Some(wish))
-    }
-
-    /// With the session that the answer has opened.
-    pub fn keeping(&self, answer: &Answer) -> Client {
-        let cookie = answer.head.split_once("set-cookie: ").unwrap_or_else(|| panic!("{}", answer.body)).1;
-        self.with(&format!("Cookie: {}", cookie.split(';').next().unwrap()))
     }
 }
 
@@ -63,10 +28,6 @@ pub fn link_in(text: &str) -> Value {
 fn person(yard: &Yard, arguments: &str) -> Client {
     let stranger = Client::new(&yard.url);
     stranger.keeping(&stranger.sign_in(link_in(&yard.by(&format!("user add {arguments}")).text())))
-}
-
-fn bearer(yard: &Yard, secret: &str) -> Client {
-    Client::new(&yard.url).with(&format!("Authorization: Bearer {secret}"))
 }
 
 /// Each route that is not a tester's, apart from reading: that is a viewer's unless it reaches into a bench.
@@ -86,7 +47,7 @@ fn every_route_is_walked_as_each_kind_of_user() {
     let their_run = yard.get("runs")[0]["id"].as_str().unwrap().to_owned();
 
     let stranger = Client::new(&yard.url);
-    let document: Value = serde_json::from_str(&stranger.send("GET", "/api/v1/openapi.json", None).body).unwrap();
+    let document: Value = stranger.send("GET", "/api/v1/openapi.json", None).value();
     let mut routes = BTreeSet::new();
     for (path, operations) in document["paths"].as_object().unwrap() {
         routes.extend(operations.as_object().unwrap().keys().map(|method| (method.to_uppercase(), path.clone())));
@@ -102,7 +63,7 @@ fn every_route_is_walked_as_each_kind_of_user() {
     let levels = ["viewer", "tester", "admin"];
     let people = levels.map(|access| person(&yard, &format!("a-{access} --access {access}")));
     let tokens =
-        levels.map(|access| bearer(&yard, &yard.by(&format!("token create ci-{access} --access {access}")).text()));
+        levels.map(|access| yard.caller(&yard.by(&format!("token create ci-{access} --access {access}")).text()));
     for (method, path) in routes.into_iter().chain(sign_out) {
         let route = format!("{method} {}", path.trim_start_matches("/api/v1"));
         let is_in = |list: &str| list.split(", ").any(|listed| listed == route);
@@ -132,7 +93,7 @@ fn every_route_is_walked_as_each_kind_of_user() {
         let status = |client: &Client| client.send(&method, &nothing, Some(json!([[]]))).status;
 
         let unknown = if path.starts_with("/api") || path == "/metrics" { 401 } else { 303 };
-        for client in [&stranger, &bearer(&yard, "by_wrong"), &stranger.on_our_page().with("Cookie: benchyard=00")] {
+        for client in [&stranger, &yard.caller("by_wrong"), &stranger.on_our_page().with("Cookie: benchyard=00")] {
             assert_eq!(status(client), unknown, "{route}");
         }
         if method != "GET" {
@@ -146,7 +107,7 @@ fn every_route_is_walked_as_each_kind_of_user() {
                 assert!(
                     status < 500 && status != 401 && (status != 403) == allowed,
                     "{route} as {:?}: {status}",
-                    client.flags
+                    client.headers
                 );
             }
         }
@@ -198,10 +159,16 @@ fn a_benchs_web_port_is_for_its_own_pages_and_passes_upgrades() {
     }
 
     let mut socket = TcpStream::connect(yard.url.trim_start_matches("http://")).unwrap();
-    let (cookie, mut lines) =
-        (inside.flags.last().unwrap(), BufReader::new(socket.try_clone().unwrap()).lines().map(Result::unwrap));
-    write!(socket, "GET / HTTP/1.1\r\n{}\r\n{cookie}\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n", host(81))
-        .unwrap();
+    let (cookie, mut lines) = (
+        inside.headers["cookie"].to_str().unwrap(),
+        BufReader::new(socket.try_clone().unwrap()).lines().map(Result::unwrap),
+    );
+    write!(
+        socket,
+        "GET / HTTP/1.1\r\n{}\r\nCookie: {cookie}\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n",
+        host(81)
+    )
+    .unwrap();
     let head: Vec<_> = lines.by_ref().take_while(|line| !line.is_empty()).collect();
     assert!(head[0].contains("101"), "{head:?}");
     writeln!(socket, "there and back").unwrap();
@@ -232,9 +199,9 @@ fn tokens_are_scoped_expire_and_follow_their_account() {
     let make = |client: &Client, wish: Value| client.send("POST", "/api/v1/tokens", Some(wish));
     assert_eq!(make(&ann, json!({ "name": "ci" })).status, 403);
     assert_eq!(make(&ann, json!({ "name": "own", "personal": true, "access": "admin" })).status, 403);
-    let made: Value = serde_json::from_str(&make(&ann, json!({ "name": "own", "personal": true })).body).unwrap();
+    let made: Value = make(&ann, json!({ "name": "own", "personal": true })).value();
     let own = made["secret"].as_str().unwrap();
-    assert_eq!(make(&bearer(&yard, own), json!({ "name": "child", "personal": true })).status, 403);
+    assert_eq!(make(&yard.caller(own), json!({ "name": "child", "personal": true })).status, 403);
     assert_eq!(ann.send("DELETE", "/api/v1/tokens/scoped", None).status, 404);
     by(own, "pause a").exits(0);
     yard.by("user set ann --access viewer").exits(0);

@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::people::Client;
+use crate::http::Client;
 use crate::support::{Running, until};
 use crate::yard::Yard;
 
@@ -52,7 +52,7 @@ impl Server {
     }
 
     pub fn readiness(&self) -> u16 {
-        Client { url: self.url.clone(), flags: vec!["--insecure".into()] }.send("GET", "/readyz", None).status
+        Client::new(&self.url).send("GET", "/readyz", None).status
     }
 }
 

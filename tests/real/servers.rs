@@ -9,7 +9,7 @@ use benchyard::term::Term;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::people::Client;
+use crate::http::Client;
 use crate::postgres::Postgres;
 use crate::server::Server;
 use crate::support::{HOST, PERSON, run, until};
@@ -118,8 +118,7 @@ fn runs_outlast_the_database_being_killed() {
     // PostgreSQL takes no NUL.
     assert_eq!(yard.request("DELETE", "/api/v1/leases/a%00b", &yard.token(), None).0, 422);
     assert_eq!(yard.get("audit")[0]["subject"], "a\u{fffd}b");
-    let once =
-        Client::new(&yard.url).with(&format!("Authorization: Bearer {}", yard.token())).with("Idempotency-Key: 1");
+    let once = yard.caller(&yard.token()).with("Idempotency-Key: 1");
     for (path, wish) in [("leases", json!({ "roles": ["r"] })), ("runs", json!({ "role": "r", "command": ["true"] }))] {
         let ask = || {
             serde_json::from_str::<serde_json::Value>(
@@ -162,8 +161,7 @@ fn servers_trust_each_other_alone_and_refuse_what_would_lose_data() {
         refusal(&yard, "serve --config b.yaml", cause);
     }
     let b = Server::start(&mut yard, "b");
-    let flags = ["--insecure", "--interface", "127.0.0.9"].map(String::from).into();
-    let admin = Client { url: b.url.clone(), flags }.with(&format!("Authorization: Bearer {}", yard.token()));
+    let admin = Client::new(&b.url).sent_from("127.0.0.9").bearer(&yard.token());
     crate::signing_in::certify(&yard.path(""));
     assert_eq!(admin.with("Benchyard-Visitor: 192.0.2.1:1").send("POST", "/api/v1/lab/fetch", None).status, 200);
     assert!(admin.send("GET", "/api/v1/audit", None).body.contains("\"address\":\"127.0.0.9\""));

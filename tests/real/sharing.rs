@@ -1,10 +1,8 @@
 //! Tokens, turns, quotas, and pools that follow demand.
 
-use std::process::Command;
-
 use serde_json::json;
 
-use crate::support::{run, until};
+use crate::support::until;
 use crate::yard::{Flavour, Yard, tiny};
 
 #[test]
@@ -13,9 +11,9 @@ fn five_hundred_queued_runs_do_not_block_a_tester() {
         Yard::with(Flavour::Podman, json!({ "here": { "capacity": { "cpus": 1 } } }), &[("roles/r.yaml", &tiny(""))]);
     let [nightly, tester] = ["nightly", "tester"].map(|name| yard.by(&format!("token create {name}")).text());
     yard.by("lease r --name plug").exits(0);
-    let mut curl = Command::new("curl");
-    curl.args(["-sSf", "--oauth2-bearer", &nightly, "--json", r#"{"role": "r", "command": ["true"]}"#]);
-    run(curl.args(vec![format!("{}/api/v1/runs", yard.url); 500])).exits(0);
+    for _ in 0..500 {
+        yard.caller(&nightly).send("POST", "/api/v1/runs", Some(json!({ "role": "r", "command": ["true"] }))).value();
+    }
     assert_eq!(yard.pool("r")["waiting"], 500);
 
     let asked = yard.background_with(&tester, "lease r --name tester");

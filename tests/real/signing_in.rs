@@ -9,7 +9,8 @@ use serde_json::json;
 
 use crate::browser::{Browser, ENTER};
 use crate::gitea::{Gitea, PASSWORD};
-use crate::people::{Client, link_in};
+use crate::http::Client;
+use crate::people::link_in;
 use crate::support::{Running, run, until};
 use crate::yard::{Flavour, Yard, tiny};
 
@@ -28,8 +29,7 @@ fn the_server_speaks_tls_and_takes_up_a_renewed_certificate() {
     run(yard.local().arg("serve")).exits(1).says("`web.tls.certificate`");
     certify(&yard.path(""));
     yard.serve();
-    let client =
-        Client { url: yard.url.clone(), flags: vec!["--cacert".into(), yard.path("cert.pem").display().to_string()] };
+    let client = Client::new(&yard.url);
     let log = yard.server_log();
     let answer =
         client.sign_in(link_in(log.split_once("sign in once at https://").unwrap().1.split('"').next().unwrap()));
@@ -38,8 +38,9 @@ fn the_server_speaks_tls_and_takes_up_a_renewed_certificate() {
         "{}",
         answer.head
     );
-    // The client now trusts only the new one.
     certify(&yard.path(""));
+    run(Command::new("curl").args(["-f", &format!("{}/healthz", yard.url), "--cacert"]).arg(yard.path("cert.pem")))
+        .exits(0);
     assert_eq!(client.keeping(&answer).send("GET", "/account", None).status, 200);
 }
 
@@ -80,8 +81,7 @@ fn gitea_signs_people_in_behind_nginx_and_its_teams_give_access() {
     let mut nginx = Command::new(format!("{}/browser/sbin/nginx", std::env::var("BENCHYARD_PROGRAMS").unwrap()));
     let nginx =
         Running::start(nginx.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(dir.path()).stdin(Stdio::null()));
-    let answers = || (run(Command::new("curl").args(["-fsk", &format!("{home}/healthz")])).status, nginx.said());
-    until("nginx's start", answers, |(status, _)| *status == 0);
+    until("nginx's start", || (Client::new(&home).serves("/healthz"), nginx.said()), |(serves, _)| *serves);
 
     let browser = Browser::start(&home);
     let sign_in = |user: &str| {

@@ -1,5 +1,5 @@
 //! The fault campaign, under load: two servers, PostgreSQL, S3 and every kind of provider.
-//! `scripts/soak` runs it, and docs/faults.md has its figures.
+//! `scripts/soak` runs it, and docs/servers.md has its figures.
 
 use std::collections::BTreeSet;
 use std::fs;

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::people::Client;
+use crate::http::Client;
 use crate::support::{OUTSIDE, program, run, source, until};
 use crate::yard::{Flavour, Yard};
 
@@ -70,10 +70,14 @@ fn each_example_passes_the_right_program_and_fails_the_faulty_one(flavour: Flavo
 #[test]
 fn selenium_and_playwright_each_get_a_browser_of_their_own() {
     let wheels = format!("--no-index --find-links http://{OUTSIDE}/wheels/ --trusted-host {OUTSIDE}");
-    let more = format!("attributes: {{ playwright: {{ pip_options: {wheels} }} }}");
+    let more = format!(
+        "attributes:
+  playwright: {{ pip_options: {wheels} }}
+  chromium: {{ capabilities: {{ 'goog:chromeOptions': {{ args: [--user-agent=ahead] }} }} }}"
+    );
     let mut yard = starter(Flavour::Podman, json!({}), &["roles/chrome.yaml", "jobs/playwright.yaml"], &more);
     let faulty = yard.by("start playwright --param program=faulty --follow --json").exits(1).json();
-    let caller = Client::new(&yard.url).with(&format!("Authorization: Bearer {}", yard.token()));
+    let caller = yard.caller(&yard.token());
     let page = caller.send("GET", &format!("/runs/{}", faulty[0]["id"].as_str().unwrap()), None).body;
     let picture =
         page.split("<img src=\"").find_map(|rest| rest.split('"').next().filter(|link| link.ends_with(".png")));
@@ -92,11 +96,19 @@ fn selenium_and_playwright_each_get_a_browser_of_their_own() {
     assert!(open(json!({ "browserName": "chrone" })).body.contains("did you mean `chrome`"));
     assert!(open(json!({ "browserName": "chrome", "pageLoadStrategy": "odd" })).body.contains("session not created"));
     assert_eq!(yard.get("leases"), json!([]));
-    let own = open(json!({ "browserName": "chrome", "goog:chromeOptions": { "args": ["--user-agent=own"] } })).body;
-    let session =
-        format!("/session/{}", serde_json::from_str::<Value>(&own).unwrap()["value"]["sessionId"].as_str().unwrap());
-    let script = Some(json!({ "script": "return navigator.userAgent", "args": [] }));
-    let ask = |client: &Client| client.send("POST", &format!("{session}/execute/sync"), script.clone());
+    let session_with = |arguments: &[&str]| {
+        let opened = open(json!({ "browserName": "chrome", "goog:chromeOptions": { "args": arguments } })).value();
+        format!("/session/{}", opened["value"]["sessionId"].as_str().unwrap())
+    };
+    let user_agent = |client: &Client, session: &str| {
+        let script = json!({ "script": "return navigator.userAgent", "args": [] });
+        client.send("POST", &format!("{session}/execute/sync"), Some(script))
+    };
+    let usual = session_with(&[]);
+    assert_eq!(user_agent(&selenium, &usual).value()["value"], "ahead");
+    selenium.send("DELETE", &usual, None).value();
+    let session = session_with(&["--user-agent=own"]);
+    let ask = |client: &Client| user_agent(client, &session);
     let other = yard.url.replace("://", &format!("://:{}@", yard.by("token create other").text())) + "/webdriver";
     let strangers =
         [Client::new(&format!("{}/webdriver", yard.url)), Client::new(&other), selenium.with("Origin: null")];

@@ -7,6 +7,7 @@ use std::process::Command;
 use rustix::process::Signal;
 use serde_json::Value;
 
+use crate::http::Client;
 use crate::notifications::Receiver;
 use crate::support::{Ran, Running, run, source, until};
 use crate::yard::{Flavour, Yard, benchyard, tiny};
@@ -67,13 +68,40 @@ fn a_services_traffic_shrinks_to_cases_that_catch_a_changed_field() {
     assert!(replay(&url).exits(125).out.contains("the target did not answer"));
 }
 
-#[test]
-fn unary_grpc_is_recorded_and_replayed() {
-    let (dir, greeter) =
-        (tempfile::tempdir().unwrap(), |arguments: &[&str]| python("tests/real/greeter.py", arguments));
+fn greeter(arguments: &[&str]) -> Command {
+    python("tests/real/greeter.py", arguments)
+}
+
+fn folder_with_proto() -> tempfile::TempDir {
+    let dir = tempfile::tempdir().unwrap();
     let proto = "syntax = 'proto3'; package shop; service Greeter { rpc Greet (Visitor) returns (Greeting); }
         message Visitor { string name = 1; string password = 2; } message Greeting { string text = 1; int32 visits = 2; }";
     fs::write(dir.path().join("shop.proto"), proto).unwrap();
+    dir
+}
+
+#[test]
+fn protobuf_over_plain_http_is_recorded_and_replayed() {
+    let dir = folder_with_proto();
+    let (dir, (_service, url)) = (dir.path(), serve(&mut greeter(&["http", "Hello"])));
+    let types = "--proto shop.proto --message /doors/{id}=shop.Visitor,shop.Greeting";
+    let visit = |port: &str| {
+        let client = Client::new(&format!("http://127.0.0.1:{port}")).with("Content-Type: application/x-protobuf");
+        let answer = client.try_send("POST", "/doors/7", Some("\n\x06reader\x12\x07hunter2".into())).unwrap();
+        assert_eq!(answer.body, "\n\x0cHello reader");
+    };
+    assert_eq!(record(&mut traffic(dir, &format!("record --target {url} {types}")), visit).json()["cases"], 1);
+    let kept = cases(dir);
+    assert!(kept.contains(r#""text": "Hello reader""#) && !kept.contains("hunter2"), "{kept}");
+    let replay = |url: &str| run(&mut traffic(dir, &format!("replay cases --target {url} {types}")));
+    assert_eq!(replay(&url).text(), "1 test: 1 passed");
+    let (_changed, url) = serve(&mut greeter(&["http", "Hi"]));
+    assert!(replay(&url).exits(1).out.contains(r#"/text: is "Hi reader", and was "Hello reader""#));
+}
+
+#[test]
+fn unary_grpc_is_recorded_and_replayed() {
+    let dir = folder_with_proto();
     let (dir, (_service, url)) = (dir.path(), serve(&mut greeter(&["serve", "Hello"])));
     let visit = |port: &str| assert_eq!(run(&mut greeter(&["call", port])).text(), "Hello reader\nNOT_FOUND");
     assert_eq!(
@@ -119,7 +147,7 @@ fn a_service_on_a_bench_is_recorded_and_replayed() {
     let yard = Yard::start(Flavour::Podman, &[("recipes/web81/recipe.yaml", recipe), ("roles/r.yaml", &role)]);
     yard.by("lease r --name b").exits(0);
     let visit =
-        |port: &str| assert_eq!(run(Command::new("curl").args(["-s", &format!("127.0.0.1:{port}")])).text(), "one");
+        |port: &str| assert_eq!(Client::new(&format!("http://127.0.0.1:{port}")).send("GET", "/", None).body, "one\n");
     let totals: Value =
         record(&mut yard.client(&["traffic", "record", "--bench", "b", "--target", "http://localhost:81"]), visit)
             .json();

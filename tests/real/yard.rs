@@ -11,6 +11,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::cluster::Cluster;
+use crate::http::Client;
 use crate::support::{Gate, OUTSIDE, Ran, Running, fixture, run, until};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -288,30 +289,20 @@ impl Yard {
         run(&mut self.client(&["exec", bench, "--", "sh", "-ec", script]))
     }
 
-    /// The status and the body.
-    pub fn request(&self, method: &str, path: &str, token: &str, body: Option<&str>) -> (u16, String) {
-        let mut curl = Command::new("curl");
-        curl.args([
-            "-sS",
-            "--path-as-is",
-            "-w",
-            "\n%{http_code}",
-            "-X",
-            method,
-            "-H",
-            &format!("Authorization: Bearer {token}"),
-            &format!("{}{path}", self.url),
-        ]);
-        curl.args(body.iter().flat_map(|body| ["-H", "Content-Type: application/json", "--data-binary", body]));
-        let answer = run(&mut curl).exits(0).out;
-        let (body, status) = answer.rsplit_once('\n').unwrap();
-        (status.parse().unwrap(), body.into())
+    pub fn caller(&self, token: &str) -> Client {
+        Client::new(&self.url).bearer(token)
     }
 
+    /// The status and the body.
+    #[track_caller]
+    pub fn request(&self, method: &str, path: &str, token: &str, body: Option<&str>) -> (u16, String) {
+        let answer = self.caller(token).try_send(method, path, body.map(String::from)).unwrap();
+        (answer.status, answer.body)
+    }
+
+    #[track_caller]
     pub fn get(&self, path: &str) -> Value {
-        let (status, body) = self.request("GET", &format!("/api/v1/{path}"), &self.token(), None);
-        assert_eq!(status, 200, "{body}");
-        serde_json::from_str(&body).unwrap()
+        self.caller(&self.token()).send("GET", &format!("/api/v1/{path}"), None).value()
     }
 
     pub fn pool(&self, role: &str) -> Value {
