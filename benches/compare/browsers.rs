@@ -10,6 +10,8 @@ use serde_json::{Value, json};
 use crate::{BENCHYARD, Row, Sample, Server, commit, output, seconds, sh};
 
 const ROUNDS: usize = 7;
+const ROLE: &str = "image: debian-12\nrecipes: [chromium]\npool: { warm: 1 }
+attributes: { chromium: { capabilities: { 'goog:chromeOptions': { args: [--lang=fr] } } } }";
 const SETTINGS: &str = "providers: { here: { kind: podman, capacity: { cpus: 8 } } }
 images: { debian_sources: ['deb [trusted=yes] http://198.51.100.2/debian {suite} main'] }";
 
@@ -26,7 +28,7 @@ async fn open(http: &reqwest::Client, driver: &str, arguments: &[&str]) -> Resul
 pub fn measure() -> Result<Vec<Row>> {
     output(Command::new(&*BENCHYARD).args(["init", "."]))?;
     sh("rm lab/roles/* lab/jobs/*")?;
-    fs::write("lab/roles/chrome.yaml", "image: debian-12\nrecipes: [chromium]\npool: { warm: 1 }")?;
+    fs::write("lab/roles/chrome.yaml", ROLE)?;
     fs::write("benchyard.yaml", SETTINGS)?;
     commit()?;
     let (server, runtime, http) = (Server::start()?, tokio::runtime::Runtime::new()?, reqwest::Client::new());
@@ -41,7 +43,7 @@ pub fn measure() -> Result<Vec<Row>> {
             Ok(took)
         })
     };
-    let (usual, own) = (ours(&[])?, ours(&["--lang=de"])?);
+    let (usual, own) = (ours(&["--lang=fr"])?, ours(&["--lang=de"])?);
     server.at_rest(1)?;
 
     let image = sh("podman images --format '{{.Repository}}:{{.Tag}}' | grep :s- | head -n 1")?;
@@ -62,7 +64,7 @@ pub fn measure() -> Result<Vec<Row>> {
     })?;
     let baseline = "`podman run`, then a session";
     Ok(vec![
-        ("A new session", usual, baseline, theirs.clone(), "s", 2).into(),
-        ("A new session with options of its own", own, baseline, theirs, "s", 2).into(),
+        ("A new session, with options that the role has", usual, baseline, theirs.clone(), "s", 2).into(),
+        ("A new session, with other options", own, baseline, theirs, "s", 2).into(),
     ])
 }

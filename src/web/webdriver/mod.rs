@@ -93,18 +93,23 @@ async fn while_leased<T>(app: &App, mut lease: Lease, work: impl Future<Output =
 
 /// The driver's answer, from the session that was opened ahead if that will do.
 async fn open_browser(app: &App, guest: &Guest, wanted: Value) -> Result<Value> {
+    let mut unwanted = None;
     if let Some(text) = guest.read_text(PREPARED).await? {
         let prepared: Prepared = serde_json::from_str(&text)
             .with_context(|| Refusal::Unreachable(format!("cannot read the bench's {PREPARED}")))?;
         if capabilities::covers(&prepared.capabilities, &wanted) {
             return Ok(prepared.answer);
         }
-        let path = format!("/session/{}", prepared.answer["value"]["sessionId"].as_str().unwrap_or_default());
-        to_driver(app, guest, Method::DELETE, &path, None, Body::empty()).await?;
+        unwanted = prepared.answer["value"]["sessionId"].as_str().map(|id| format!("/session/{id}"));
     }
     let wish = json!({ "capabilities": { "alwaysMatch": wanted } }).to_string();
     let answer = to_driver(app, guest, Method::POST, "/session", Some(wish.len()), wish.into()).await;
     let answer = answer.with_context(|| format!("the role must run a WebDriver on port {PORT}"))?;
+    if let Some(path) = unwanted {
+        // The client need not wait for this. If it fails, an idle browser stays until the bench goes.
+        let (app, guest) = (app.clone(), guest.clone());
+        tokio::spawn(async move { to_driver(&app, &guest, Method::DELETE, &path, None, Body::empty()).await.is_ok() });
+    }
     Ok(serde_json::from_slice(&to_bytes(answer.into_body(), MAX_BODY).await?)?)
 }
 
