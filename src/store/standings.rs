@@ -76,7 +76,8 @@ impl Store {
             let forget = query(
                 "DELETE FROM standings WHERE job = $1 AND queued_at < $2 AND ($3 = 0 OR proposed = 1 OR (
                      git_ref <> (SELECT git_ref FROM standings WHERE job = $1 AND proposed = 0 ORDER BY queued_at DESC LIMIT 1)
-                     AND NOT EXISTS (SELECT 1 FROM observed WHERE job = $1 AND subject LIKE 'git % ' || git_ref)))",
+                     AND NOT EXISTS (SELECT 1 FROM observed WHERE job = $1 AND subject LIKE 'git %'
+                         AND substr(subject, length(subject) - length(git_ref)) = ' ' || git_ref)))",
             );
             forget.bind(&job).bind(before).bind(Flag(is_present(&job))).execute(&self.writer).await?;
         }
@@ -142,7 +143,8 @@ mod tests {
         assert_eq!(store.judged_refs("j").await.unwrap(), ["main"]);
         assert_eq!(store.standings("j", "main").await.unwrap(), [("us".into(), Failed), ("eu".into(), Passed)]);
 
-        for (queued, branch) in [(9, "deleted"), (10, "latest")] {
+        // The first is deleted, and no pattern for the `main` that is still seen.
+        for (queued, branch) in [(9, "ma_n"), (10, "latest")] {
             judge(queued, "eu", branch, Passed).await;
         }
         let mut tx = store.begin().await.unwrap();
@@ -152,7 +154,7 @@ mod tests {
             store.forget_standings(Moment::from_micros(before), |_| present).await.unwrap();
             (store.judged_refs("j").await.unwrap().join(" "), store.standings("j", "request").await.unwrap().len())
         };
-        assert_eq!(left(5, true).await, ("latest deleted main".into(), 1));
+        assert_eq!(left(5, true).await, ("latest ma_n main".into(), 1));
         assert_eq!(left(20, true).await, ("latest main".into(), 0));
         assert_eq!(left(20, false).await, (String::new(), 0));
     }
