@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use anyhow::Result;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::site::{in_time, origin_of, parts_of};
 use super::{Pool, Site};
@@ -17,12 +17,16 @@ use crate::store::{Layer, Snapshot, SnapshotState};
 /// Snapshots are immutable, so each is measured once.
 pub type SnapshotSizes = HashMap<SnapshotId, u64>;
 
-async fn measure(site: &Site, parts: Vec<String>) -> Result<u64> {
+/// One that is missing must not keep the rest from expiring.
+async fn measure(site: &Site, parts: Vec<String>) -> Option<u64> {
     let mut size = 0;
     for part in parts.into_iter().map(|name| Part { name }).filter(|part| part.owner() != Owner::Shared) {
-        size += in_time("measure a snapshot", site.provider.size(&part)).await?;
+        let measured = in_time("measure a snapshot", site.provider.size(&part)).await;
+        size += measured
+            .inspect_err(|error| warn!(provider = site.name, "cannot measure {} for `retention`: {error:#}", part.name))
+            .ok()?;
     }
-    Ok(size)
+    Some(size)
 }
 
 /// Without those of the layers below it.
@@ -47,9 +51,8 @@ impl Pool {
                 let size = match layer.size {
                     Some(size) => size as u64,
                     None => {
-                        // One that is missing must not keep the rest from expiring.
                         let measured = measure(site, parts).await;
-                        if let Ok(size) = measured {
+                        if let Some(size) = measured {
                             self.store.set_layer_size(layer.id, size).await?;
                         }
                         measured.unwrap_or_default()
@@ -82,7 +85,9 @@ impl Pool {
             for snapshot in snapshots.iter().filter(|snapshot| snapshot.provider == site.name) {
                 let size = match sizes.entry(snapshot.id) {
                     Entry::Occupied(known) => *known.get(),
-                    Entry::Vacant(unknown) => *unknown.insert(measure(site, origin_of(snapshot)?.parts).await?),
+                    Entry::Vacant(unknown) => {
+                        measure(site, origin_of(snapshot)?.parts).await.map_or(0, |size| *unknown.insert(size))
+                    }
                 };
                 total += size;
                 let unused_for = idle.get(&snapshot.id).map(|&used_at| Moment::now().since(used_at));

@@ -194,6 +194,10 @@ impl Provider for Fated {
         })
     }
 
+    async fn size(&self, part: &Part) -> Result<u64> {
+        self.call(Call::Ask("size"), self.host.machines.size(part)).await
+    }
+
     async fn remove(&self, part: &Part) -> Result<()> {
         self.call(Call::Remove(part.clone()), self.host.machines.remove(part)).await
     }
