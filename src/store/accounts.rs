@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use sqlx::{query, query_as};
+use sqlx::{query, query_as, query_scalar};
 
 use super::columns::Flag;
 use super::{Access, Store, Transaction};
@@ -112,6 +112,20 @@ impl Store {
 
     pub async fn accounts(&self) -> Result<Vec<Account>> {
         Ok(query_as("SELECT * FROM accounts ORDER BY name").fetch_all(&self.readers).await?)
+    }
+
+    /// Also one who has no account, but a token, a lease or a share.
+    pub async fn knows_user(&self, name: &str) -> Result<bool> {
+        let known = query(
+            "SELECT 1 FROM tokens WHERE owner = $1 UNION ALL SELECT 1 FROM accounts WHERE name = $1
+             UNION ALL SELECT 1 FROM leases WHERE owner = $1 UNION ALL SELECT 1 FROM shares WHERE colleague = $1 LIMIT 1",
+        );
+        Ok(known.bind(name).fetch_optional(&self.readers).await?.is_some())
+    }
+
+    pub async fn email_of(&self, user: &str) -> Result<Option<String>> {
+        let select = query_scalar("SELECT email FROM accounts WHERE name = $1 AND email IS NOT NULL");
+        Ok(select.bind(user).fetch_optional(&self.readers).await?)
     }
 }
 

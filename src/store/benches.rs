@@ -41,6 +41,38 @@ impl Bench {
     }
 }
 
+/// What is on a provider.
+#[derive(Clone, Debug, Default, PartialEq, sqlx::FromRow)]
+pub struct Load {
+    pub provider: String,
+    #[sqlx(try_from = "Flag")]
+    pub draining: bool,
+    #[sqlx(try_from = "i64")]
+    pub benches: u32,
+    #[sqlx(try_from = "i64")]
+    pub leased: u32,
+    /// Those of the leased that are parked, and have stopped.
+    #[sqlx(try_from = "i64")]
+    pub parked: u32,
+    /// Of the benches that [take room](Bench::takes_room).
+    pub cpus: i64,
+    pub memory: i64,
+}
+
+/// Summed by the database, because fetching a row costs ten times as much as counting it.
+const LOADS: &str = "SELECT p.name AS provider, p.draining,
+        CAST(COALESCE(SUM(b.total), 0) AS BIGINT) AS benches, CAST(COALESCE(SUM(b.leased), 0) AS BIGINT) AS leased,
+        CAST(COALESCE(SUM(b.parked), 0) AS BIGINT) AS parked, CAST(COALESCE(SUM(b.cpus), 0) AS BIGINT) AS cpus,
+        CAST(COALESCE(SUM(b.memory), 0) AS BIGINT) AS memory
+    FROM providers p LEFT JOIN (
+        SELECT s.provider, c.total, c.leased, c.parked, c.running * s.cpus AS cpus, c.running * s.memory AS memory FROM (
+            SELECT snapshot, COUNT(*) AS total, COUNT(*) FILTER (WHERE state = 'leased') AS leased,
+                COUNT(*) FILTER (WHERE parked = 1 AND state = 'leased' AND phase IN ('stopped', 'waiting')) AS parked,
+                COUNT(*) FILTER (WHERE phase NOT IN ('stopped', 'waiting')) AS running
+            FROM benches GROUP BY snapshot
+        ) AS c CROSS JOIN snapshots s WHERE s.id = c.snapshot
+    ) AS b ON b.provider = p.name GROUP BY p.name, p.draining";
+
 pub(super) async fn insert(tx: &mut Transaction, id: BenchId, snapshot: SnapshotId, state: BenchState) -> Result<()> {
     let insert = query("INSERT INTO benches (id, snapshot, state, created_at) VALUES ($1, $2, $3, $4)");
     insert.bind(id).bind(snapshot).bind(state).bind(Moment::now()).execute(&mut **tx).await?;
@@ -50,6 +82,11 @@ pub(super) async fn insert(tx: &mut Transaction, id: BenchId, snapshot: Snapshot
 impl Store {
     pub async fn bench(&self, id: BenchId) -> Result<Option<Bench>> {
         Ok(query_as("SELECT * FROM benches WHERE id = $1").bind(id).fetch_optional(&self.readers).await?)
+    }
+
+    /// Of each provider that a server has ever had.
+    pub async fn loads(&self) -> Result<Vec<Load>> {
+        Ok(query_as(LOADS).fetch_all(&self.readers).await?)
     }
 
     pub async fn begin_bench(&self, id: BenchId, snapshot: SnapshotId) -> Result<()> {

@@ -68,6 +68,9 @@ pub fn text(foreign: &str) -> String {
     foreign.replace('\0', "\u{fffd}")
 }
 
+/// How many rows go into one statement. SQLite finds a `$N` by walking all of a statement's, so larger ones are slower.
+pub const BATCH: usize = 100;
+
 /// `($1, $2), ($3, $4)` for two rows of two columns.
 pub fn placeholders(rows: usize, columns: usize) -> String {
     let mut text = String::new();

@@ -55,7 +55,7 @@ pub struct Backlog {
 
 impl Store {
     pub fn events(&self) -> &Events {
-        &self.tally.events
+        &self.meter.events
     }
 
     /// Each part has an index, so history costs it nothing.

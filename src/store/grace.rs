@@ -5,7 +5,7 @@ use anyhow::Result;
 use sqlx::{query, query_scalar};
 
 use super::{Lease, NewMessage, Phase, Store, Transaction};
-use crate::ids::{BenchId, LeaseId, MessageId};
+use crate::ids::{BenchId, LeaseId};
 use crate::moment::Moment;
 
 /// If the lease is in its grace period, that ends, and its stopped benches wait for room.
@@ -71,12 +71,5 @@ impl Store {
             self.enqueue(&mut tx, message).await?;
         }
         Ok(tx.commit().await?)
-    }
-
-    /// For a message that its lease has outdated before it left.
-    pub async fn withdraw_message(&self, id: MessageId) -> Result<()> {
-        let withdraw = query("UPDATE outbox SET state = 'replaced', finished_at = $2 WHERE id = $1");
-        withdraw.bind(id).bind(Moment::now()).execute(&self.writer).await?;
-        Ok(())
     }
 }

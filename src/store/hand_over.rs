@@ -47,7 +47,7 @@ impl Store {
         }
         tx.commit().await?;
         if lease.state == LeaseState::Waiting {
-            self.tally.granted(now, now.since(lease.created_at), was_warm);
+            self.meter.granted(now, now.since(lease.created_at), was_warm);
         }
         Ok(true)
     }

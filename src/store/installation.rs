@@ -3,15 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-
 use sqlx::{AssertSqlSafe, query, query_as, query_scalar};
 
 use super::Store;
-use super::columns::{Flag, placeholders};
+use super::columns::{BATCH, Flag, placeholders};
 use crate::ids::InstallationId;
 use crate::moment::Moment;
-
-const BATCH: usize = 100;
 
 pub(super) async fn id(connection: &mut sqlx::AnyConnection) -> Result<InstallationId> {
     let first = query("INSERT INTO installation (one, id) VALUES (1, $1) ON CONFLICT DO NOTHING");

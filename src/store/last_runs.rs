@@ -5,12 +5,10 @@ use std::collections::HashMap;
 use anyhow::Result;
 use sqlx::{AssertSqlSafe, query_as};
 
-use super::columns::placeholders;
+use super::columns::{BATCH, placeholders};
 use super::{RunState, Store};
 use crate::ids::RunId;
 use crate::moment::Moment;
-
-const BATCH: usize = 100;
 
 impl Store {
     /// By job: the run, its state, and when it was queued.

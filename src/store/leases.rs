@@ -273,6 +273,7 @@ impl Store {
 mod tests {
     use super::*;
     use crate::store::Terms;
+    use crate::store::tests::wish;
 
     #[tokio::test]
     async fn what_a_page_asks_for_comes_from_indexes() {
@@ -293,19 +294,7 @@ mod tests {
         let (_dir, store) = Store::for_test().await;
         let mut all = Vec::new();
         for owner in ["ann", "bob", "bob", "bob"] {
-            let new = NewLease {
-                id: LeaseId::random(),
-                name: None,
-                owner: owner.into(),
-                token: owner.into(),
-                priority: Priority::Normal,
-                slots: vec![("a".into(), "r".into()), ("b".into(), "r".into())],
-                ttl: Duration::from_secs(60),
-                wait: Duration::from_secs(60),
-                require_current: false,
-                personal: false,
-                tentative: false,
-            };
+            let new = NewLease { name: None, owner: owner.into(), ..wish("any", 2) };
             all.push(store.open_lease(new, &|_| Terms::default()).await.unwrap().id);
         }
         for (lease, user) in [(1, "cy"), (1, "ann"), (2, "ann")] {

@@ -15,7 +15,6 @@ mod holdings;
 mod incidents;
 mod installation;
 mod job_runs;
-mod known;
 mod last_runs;
 mod layers;
 mod leases;
@@ -28,6 +27,7 @@ mod pauses;
 mod phases;
 mod postgres;
 mod quarantines;
+mod quotas;
 mod retention;
 mod role_versions;
 mod roster;
@@ -61,7 +61,7 @@ use sqlx::{Any, AnyConnection, AnyPool};
 use crate::term::Term;
 pub use accounts::Account;
 pub use audit::AuditEntry;
-pub use benches::{Bench, BenchState};
+pub use benches::{Bench, BenchState, Load};
 pub use figures::{Backlog, Events};
 pub use flakes::FlakyTest;
 pub use incidents::{Incident, IncidentState};
@@ -73,6 +73,7 @@ pub use passes::Purpose;
 pub use phases::Phase;
 pub use postgres::Postgres;
 pub use quarantines::Quarantine;
+pub use quotas::{Holder, Quotas};
 pub use retention::Blob;
 pub use role_versions::{StoredBuild, StoredVersion};
 pub use roster::{Lead, Roll, Roster, Server};
@@ -83,7 +84,7 @@ pub use sqlite::copy_sqlite;
 pub use standings::Series;
 pub use stock::Terms;
 pub use test_results::{PackedTest, StoredTest, TestPack};
-pub use tokens::{Access, Holder, Priority, Quotas, Scope, Token, TokenKind};
+pub use tokens::{Access, Priority, Scope, Token, TokenKind};
 pub use trends::{Line, Tally};
 pub use usage::Counts;
 
@@ -121,7 +122,7 @@ pub struct Store {
     /// One connection, so a transaction that reads before it writes needs no locks of its own.
     writer: AnyPool,
     enqueued: Arc<tokio::sync::Notify>,
-    tally: Arc<usage::Tally>,
+    meter: Arc<usage::Meter>,
     counter: Arc<opening::Counter>,
     holdings: Arc<holdings::Holdings>,
     seen_tokens: Arc<tokens::Seen>,
@@ -154,7 +155,7 @@ impl Store {
             readers,
             writer,
             enqueued: Default::default(),
-            tally: Default::default(),
+            meter: Default::default(),
             counter: Default::default(),
             holdings: Default::default(),
             seen_tokens: Default::default(),

@@ -39,12 +39,11 @@ pub(super) async fn holder(
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use sqlx::{Row, query};
 
     use super::*;
-    use crate::store::{NameTaken, NewLease, Priority, Store, Terms};
+    use crate::store::tests::wish;
+    use crate::store::{NameTaken, NewLease, Store, Terms};
 
     #[tokio::test]
     async fn no_ended_lease_is_read_for_a_name() {
@@ -61,19 +60,8 @@ mod tests {
     async fn a_name_is_held_by_a_lease_or_a_bench_until_the_lease_ends() {
         let (_dir, store) = Store::for_test().await;
         let open = async |id, name: Option<&str>, bench: &str| {
-            let new = NewLease {
-                id,
-                name: name.map(Into::into),
-                owner: "qa".into(),
-                token: "ci".into(),
-                priority: Priority::Normal,
-                slots: vec![(bench.into(), "web".into())],
-                ttl: Duration::from_secs(60),
-                wait: Duration::from_secs(60),
-                require_current: false,
-                personal: false,
-                tentative: false,
-            };
+            let slots = vec![(bench.into(), "web".into())];
+            let new = NewLease { id, name: name.map(Into::into), slots, ..wish("any", 1) };
             store.open_lease(new, &|_| Terms::default()).await
         };
         let [named, unnamed] = [LeaseId::random(), LeaseId::random()];

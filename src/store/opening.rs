@@ -131,7 +131,7 @@ impl Store {
             check_names(tx, lease).await?;
         }
         for _ in leases.iter().filter(|lease| lease.state == LeaseState::Active) {
-            self.tally.granted(now, Duration::ZERO, true);
+            self.meter.granted(now, Duration::ZERO, true);
         }
         Ok(leases)
     }

@@ -179,6 +179,13 @@ impl Store {
         Ok(true)
     }
 
+    /// For a message that its lease has outdated before it left.
+    pub async fn withdraw_message(&self, id: MessageId) -> Result<()> {
+        let withdraw = query("UPDATE outbox SET state = 'replaced', finished_at = $2 WHERE id = $1");
+        withdraw.bind(id).bind(Moment::now()).execute(&self.writer).await?;
+        Ok(())
+    }
+
     /// Queues the message unless one about this commit of the lab was queued before.
     pub async fn report_broken_change(&self, commit: &str, message: &NewMessage) -> Result<()> {
         let mut tx = self.begin().await?;

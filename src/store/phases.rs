@@ -30,6 +30,11 @@ impl Phase {
     pub fn is_settled(self) -> bool {
         matches!(self, Phase::Running | Phase::Stopped)
     }
+
+    /// Whether the provider is at work on it, as opposed to waiting for room.
+    pub fn is_changing(self) -> bool {
+        !self.is_settled() && self != Phase::Waiting
+    }
 }
 
 async fn set_note(tx: &mut Transaction, bench: BenchId, note: Option<&str>) -> Result<()> {

@@ -5,13 +5,11 @@ use std::collections::HashMap;
 use anyhow::{Context, Result};
 use sqlx::{AssertSqlSafe, query, query_as, query_scalar};
 
-use super::columns::{placeholders, text};
+use super::columns::{BATCH, placeholders, text};
 use super::stock::TermsOf;
 use super::{NewLease, Run, Store, Transaction, job_runs};
 use crate::ids::{BenchId, RunId, SnapshotId};
 use crate::moment::Moment;
-
-const BATCH: usize = 100;
 
 impl Store {
     /// Queues a run with its shards.

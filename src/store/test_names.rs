@@ -9,12 +9,10 @@ use sqlx::{AssertSqlSafe, query, query_as, query_scalar};
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
-use super::columns::{placeholders, text};
+use super::columns::{BATCH, placeholders, text};
 use super::{Store, StoredTest, Transaction};
 use crate::ids::{RunId, TestId};
 
-/// SQLite finds a `$N` by walking all of a statement's, so larger ones are slower.
-const BATCH: usize = 100;
 /// How many names hold the writer at a time.
 const TURN: usize = 5 * BATCH;
 /// They take 9 MiB.

@@ -6,12 +6,11 @@ use std::collections::HashMap;
 use anyhow::{Context, Result};
 use sqlx::{AssertSqlSafe, query, query_as};
 
-use super::columns::placeholders;
+use super::columns::{BATCH, placeholders};
 use super::{Store, Transaction};
 use crate::ids::{RunId, TestId};
 
 const PACKED_BYTES: usize = 13;
-const BATCH: usize = 100;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StoredTest {

@@ -46,7 +46,7 @@ impl Counts {
 }
 
 #[derive(Default)]
-pub(super) struct Tally {
+pub(super) struct Meter {
     /// By the start of their fine grain.
     unstored: Mutex<BTreeMap<i64, Counts>>,
     /// The last look at the pools, and how many were warm then.
@@ -56,7 +56,7 @@ pub(super) struct Tally {
     pub events: super::Events,
 }
 
-impl Tally {
+impl Meter {
     fn add(&self, at: i64, counts: Counts) {
         self.unstored.lock().entry(at / FINE * FINE).or_default().add(counts);
     }
@@ -78,19 +78,19 @@ impl Tally {
 impl Store {
     /// Counts how many benches there are now. Writes nothing.
     pub fn count_benches(&self, now: Moment, leased: u32, warm: u32) {
-        let (then, were_warm) = self.tally.last_look.lock().replace((now, warm)).unwrap_or((now, 0));
+        let (then, were_warm) = self.meter.last_look.lock().replace((now, warm)).unwrap_or((now, 0));
         // More would be a jump of the clock.
         let watched = (now.since(then).as_micros() as i64).min(FINE);
         let warm_time = i64::from(were_warm) * watched;
-        self.tally.add(now.micros(), Counts { most_leased: leased.into(), warm_time, watched, ..Counts::default() });
+        self.meter.add(now.micros(), Counts { most_leased: leased.into(), warm_time, watched, ..Counts::default() });
     }
 
     /// Stores what has been counted, and drops what is too old to be asked for.
     pub async fn save_usage(&self, now: Moment) -> Result<()> {
-        let _alone = self.tally.moving.write().await;
-        let unstored = std::mem::take(&mut *self.tally.unstored.lock());
+        let _alone = self.meter.moving.write().await;
+        let unstored = std::mem::take(&mut *self.meter.unstored.lock());
         let saved = self.add_usage(&unstored, now).await;
-        saved.inspect_err(|_| unstored.into_iter().for_each(|(at, counts)| self.tally.add(at, counts)))
+        saved.inspect_err(|_| unstored.into_iter().for_each(|(at, counts)| self.meter.add(at, counts)))
     }
 
     async fn add_usage(&self, unstored: &BTreeMap<i64, Counts>, now: Moment) -> Result<()> {
@@ -131,12 +131,12 @@ impl Store {
                  CAST(SUM(warm_time) AS BIGINT) AS warm_time, CAST(SUM(watched) AS BIGINT) AS watched
              FROM usage WHERE grain = $1 AND since >= $2 GROUP BY bucket",
         );
-        let _still = self.tally.moving.read().await;
+        let _still = self.meter.moving.read().await;
         let mut buckets = BTreeMap::<i64, Counts>::new();
         for row in select.bind(grain).bind(start).bind(width).fetch_all(&self.readers).await? {
             buckets.insert(row.try_get("bucket")?, Counts::from_row(&row)?);
         }
-        for (at, counts) in self.tally.unstored.lock().range(start..) {
+        for (at, counts) in self.meter.unstored.lock().range(start..) {
             buckets.entry((at - start) / width).or_default().add(*counts);
         }
         let bucket = |index| (Moment::from_micros(start + index * width), buckets.remove(&index).unwrap_or_default());
@@ -154,11 +154,11 @@ mod tests {
         let at = |seconds: i64| Moment::from_micros(100 * DAY + seconds * SECOND);
         let ask = async |seconds| store.usage(at(80), Duration::from_secs(seconds), 48).await.unwrap();
         store.count_benches(at(0), 5, 2);
-        store.tally.granted(at(1), Duration::from_secs(3), false);
+        store.meter.granted(at(1), Duration::from_secs(3), false);
         store.count_benches(at(10), 1, 0);
         store.save_usage(at(10)).await.unwrap();
-        store.tally.granted(at(20), Duration::from_secs(1), true);
-        store.tally.granted(at(80), Duration::ZERO, true);
+        store.meter.granted(at(20), Duration::from_secs(1), true);
+        store.meter.granted(at(80), Duration::ZERO, true);
 
         let first = Counts {
             granted: 2,
