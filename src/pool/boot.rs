@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use benchyard_agent::protocol::Spec;
 use futures_util::FutureExt;
 
+use super::links::answered;
 use super::site::in_time;
 use super::{Pool, Site, Work, identity};
 use crate::guest::Guest;
@@ -71,16 +72,12 @@ impl Pool {
         }
         work.unless_cancelled(self.await_arrival(site, machine, role, work)).await?;
         let guest = self.await_boot(site, machine, role, machine.origin.holds != Holds::Memory, work).await?;
-        let renewal = tokio::time::timeout(
-            role.boot_timeout,
-            guest.renew(identity::fresh(&machine.hostname, site.provider.kind())?),
-        );
-        work.unless_cancelled(async { Ok(renewal.await.context("its agent does not answer")??) }).await?;
+        let identity = identity::fresh(&machine.hostname, site.provider.kind())?;
+        work.unless_cancelled(answered(role.boot_timeout, guest.renew(identity))).await?;
         if machine.origin.holds == Holds::Memory && machine.becomes.is_none() && !self.is_awaited(&role.name) {
             // A clone's first command pays for its page faults, and an emulated one's for translating the kernel too.
             let spec = Spec { argv: vec!["true".into()], ..Spec::default() };
-            let rehearsal = tokio::time::timeout(role.boot_timeout, guest.execute(spec, |_| {}));
-            work.unless_cancelled(async { Ok(rehearsal.await.context("its agent does not answer")??) }).await?;
+            work.unless_cancelled(answered(role.boot_timeout, guest.execute(spec, |_| {}))).await?;
         }
         Ok(guest)
     }

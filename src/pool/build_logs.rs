@@ -13,7 +13,7 @@ use crate::ids::SnapshotId;
 use crate::storage::{START_PATIENCE, Storage, patiently, save};
 use crate::store::{Snapshot, SnapshotState};
 
-const BUILDS: &str = "builds";
+pub const BUILDS: &str = "builds";
 const STORE_EVERY: Duration = Duration::from_millis(500);
 
 fn length(file: &Path) -> u64 {
@@ -21,8 +21,16 @@ fn length(file: &Path) -> u64 {
 }
 
 impl Pool {
-    fn builds(&self) -> PathBuf {
+    pub(super) fn builds(&self) -> PathBuf {
         self.settings.data.join(BUILDS)
+    }
+
+    pub(super) fn build_log(&self, snapshot: SnapshotId) -> PathBuf {
+        self.builds().join(format!("{snapshot}.log"))
+    }
+
+    pub(super) fn steps_file(&self, snapshot: SnapshotId) -> PathBuf {
+        self.build_log(snapshot).with_extension("steps")
     }
 
     /// The files of the builds that can still be shown.

@@ -45,7 +45,7 @@ impl Pool {
             let limits = &self.settings.leases;
             self.store.bring_leases_forward(back, limits.max_ttl.0, limits.grace.0).await?;
             for since in self.fronts.lock().values_mut() {
-                *since = Moment::from_micros(since.micros() - back.as_micros() as i64);
+                *since = *since - back;
             }
             *self.demand.lock() = Default::default();
         }

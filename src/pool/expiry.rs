@@ -24,8 +24,7 @@ impl Pool {
     }
 
     fn warning_time(&self, lease: &Lease) -> Moment {
-        let ahead = self.settings.leases.warn_before.0.min(lease.ttl.0 / 2);
-        Moment::from_micros(lease.deadline.micros() - ahead.as_micros() as i64)
+        lease.deadline - self.settings.leases.warn_before.0.min(lease.ttl.0 / 2)
     }
 
     /// When the reconciler has to look at it.

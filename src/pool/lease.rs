@@ -8,7 +8,7 @@ use super::{BuildStep, Pool, Refusal, Waiting};
 use crate::ids::{BenchId, LeaseId, SnapshotId};
 use crate::lab::Variant;
 use crate::moment::Moment;
-use crate::store::{Lease, LeaseState, NewLease, Phase, Priority, Terms, Token};
+use crate::store::{Lease, LeaseState, MAX_LEASE_NAME, NewLease, Phase, Priority, Terms, Token};
 use crate::units::Span;
 
 const MAX_SLOTS: usize = 64;
@@ -148,7 +148,7 @@ impl Pool {
         );
         roles.iter().try_for_each(|role| caller.may_lease(role))?;
         if let Some(name) = &name {
-            let plain = name.len() <= crate::store::MAX_LEASE_NAME
+            let plain = name.len() <= MAX_LEASE_NAME
                 && name.starts_with(|c: char| c.is_ascii_alphanumeric())
                 && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
             let like_an_id = name.parse::<BenchId>().is_ok() || name.parse::<LeaseId>().is_ok();
@@ -156,7 +156,9 @@ impl Pool {
                 plain && !like_an_id,
                 Refusal::Field(
                     "name",
-                    "a name has up to 40 letters, digits, `-`, `_` and `.`, with no spaces, and doesn't look like an id".into()
+                    format!(
+                        "a name has up to {MAX_LEASE_NAME} letters, digits, `-`, `_` and `.`, with no spaces, and doesn't look like an id"
+                    )
                 )
             );
         }

@@ -33,6 +33,14 @@ pub struct Stopped(pub String);
 #[error("the connection was given up")]
 struct Closed;
 
+/// A request to an agent, which may never answer.
+pub async fn answered<T, E: Into<anyhow::Error>>(
+    patience: Duration,
+    request: impl Future<Output = Result<T, E>>,
+) -> Result<T> {
+    timeout(patience, request).await.context("its agent does not answer")?.map_err(Into::into)
+}
+
 /// The channel is exclusive, so connecting is done under each bench's own lock.
 #[derive(Default)]
 pub struct Links(Mutex<HashMap<BenchId, Arc<Link>>>);
@@ -108,8 +116,7 @@ impl Pool {
             self.await_running(bench).await?;
             let connect = async {
                 let guest = self.link(site, bench, LEASED_PATIENCE).await?;
-                let set_up =
-                    timeout(LEASED_PATIENCE, guest.exists(SET_UP)).await.context("its agent does not answer")??;
+                let set_up = answered(LEASED_PATIENCE, guest.exists(SET_UP)).await?;
                 anyhow::Ok(set_up.then_some(guest))
             };
             match connect.await {
@@ -200,7 +207,7 @@ impl Pool {
     /// Whether an idle bench still answers and is still ready.
     pub(super) async fn examine(&self, snapshot: &Snapshot, guest: &Guest) -> Result<()> {
         let role = self.lab.role_of(snapshot).await?;
-        let set_up = timeout(IDLE_PATIENCE, guest.exists(SET_UP)).await.context("its agent does not answer")??;
+        let set_up = answered(IDLE_PATIENCE, guest.exists(SET_UP)).await?;
         anyhow::ensure!(set_up, "it has rebooted");
         if role.ready.is_some() {
             let (kind, progress) = (self.site(&snapshot.provider)?.provider.kind(), Progress::default());
@@ -208,7 +215,7 @@ impl Pool {
             let ready = async {
                 Applier::new(guest, &role, kind, &self.settings, &progress).await?.await_ready(patience).await
             };
-            timeout(LEASED_PATIENCE, ready).await.context("its agent does not answer")??;
+            answered(LEASED_PATIENCE, ready).await?;
         }
         Ok(())
     }

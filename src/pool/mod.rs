@@ -28,11 +28,11 @@ mod signals;
 mod simulation;
 mod site;
 mod status;
+mod sweep;
 mod usage;
 mod wants;
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
@@ -111,6 +111,8 @@ pub struct Pool {
     pub lease_changes: Signals<LeaseId>,
     /// What is being done to each bench. At most one task a bench.
     work: Mutex<HashMap<BenchId, Work>>,
+    /// The leased benches that have entered a phase with work to do, since the last pass began.
+    shifted: Mutex<Vec<BenchId>>,
     /// The last plan's explanations.
     reasons: Mutex<plan::Reasons>,
     fronts: Mutex<plan::Fronts>,
@@ -160,7 +162,7 @@ impl Pool {
             let epoch = store.claim_provider(&name, &owner).await?;
             sites.insert(name.clone(), Site::new(name, provider, epoch));
         }
-        std::fs::create_dir_all(settings.data.join("builds"))?;
+        std::fs::create_dir_all(settings.data.join(build_logs::BUILDS))?;
         let (snapshots, benches) = store.machines().await?;
         let in_use: std::collections::HashSet<_> = benches.iter().map(|bench| bench.snapshot).collect();
         let has_benches = |snapshot: &&Snapshot| in_use.contains(&snapshot.id);
@@ -186,6 +188,7 @@ impl Pool {
             role_news: Notify::new(),
             lease_changes: Signals::default(),
             work: Mutex::default(),
+            shifted: Mutex::default(),
             reasons: Mutex::default(),
             fronts: Mutex::default(),
             demand: Mutex::default(),
@@ -199,7 +202,7 @@ impl Pool {
         let ((snapshots, benches), leases) = (pool.store.machines().await?, pool.store.live_leases().await?);
         let asked_for = leases.iter().flat_map(|lease| &lease.slots).map(|slot| slot.role.as_str());
         pool.catch_up(asked_for.chain(snapshots.iter().map(|snapshot| snapshot.role.as_str()))).await;
-        pool.take_census(&snapshots, &benches, &leases, &pool.store.draining().await?);
+        pool.take_census(&snapshots, &benches, &leases, &pool.store.loads().await?);
         pool.fetch_unfinished_builds(&snapshots).await;
         Ok(Arc::new(pool))
     }
@@ -245,13 +248,5 @@ impl Pool {
 
     fn site(&self, name: &str) -> Result<&Site> {
         self.sites.get(name).with_context(|| format!("provider {name} is no longer in the server's settings"))
-    }
-
-    fn build_log(&self, snapshot: SnapshotId) -> PathBuf {
-        self.settings.data.join("builds").join(format!("{snapshot}.log"))
-    }
-
-    fn steps_file(&self, snapshot: SnapshotId) -> PathBuf {
-        self.build_log(snapshot).with_extension("steps")
     }
 }

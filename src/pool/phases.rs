@@ -4,13 +4,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use benchyard_agent::protocol::{Membership, SET_UP};
 use tokio::time::timeout;
 use tracing::{info, warn};
 
 use super::boot::{Cancelled, machine};
-use super::links::{IDLE_PATIENCE, Stopped};
+use super::links::{IDLE_PATIENCE, Stopped, answered};
 use super::site::{in_time, origin_of};
 use super::{Pool, Site, Work, identity, lease};
 use crate::guest::Guest;
@@ -27,6 +27,7 @@ impl Pool {
     /// Moves a bench on, and tells those who wait for it. False if it was not in phase `from`.
     pub(super) async fn shift(&self, bench: BenchId, from: Phase, to: Phase, note: Option<&str>) -> Result<bool> {
         let moved = self.store.move_phase(bench, from, to, note).await?;
+        self.shifted.lock().extend((moved && to.is_changing()).then_some(bench));
         self.announce(bench).await.map(|()| moved)
     }
 
@@ -46,6 +47,7 @@ impl Pool {
         self.announce(bench).await
     }
 
+    /// Both halves of a reboot are one task, so that no pass stands between them.
     pub(super) async fn advance(
         self: &Arc<Self>,
         bench: BenchId,
@@ -53,6 +55,20 @@ impl Pool {
         snapshot: &Snapshot,
         work: &Work,
     ) -> Result<()> {
+        if self.leave_phase(bench, phase, snapshot, work).await? && phase == Phase::Rebooting {
+            self.leave_phase(bench, Phase::Booting, snapshot, work).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether the bench has moved on as intended.
+    async fn leave_phase(
+        self: &Arc<Self>,
+        bench: BenchId,
+        phase: Phase,
+        snapshot: &Snapshot,
+        work: &Work,
+    ) -> Result<bool> {
         let site = self.site(&snapshot.provider)?;
         let step = async {
             let role = self.lab.role_of(snapshot).await?;
@@ -71,12 +87,15 @@ impl Pool {
                 Phase::Running | Phase::Stopped | Phase::Waiting => Ok((phase, None)),
             }
         };
-        let error = match step.await {
-            Ok((next, note)) => return self.shift(bench, phase, next, note.as_deref()).await.map(drop),
-            Err(error) if error.is::<Cancelled>() => return Ok(()),
-            Err(error) if is_outage(&error) => return Err(error),
-            Err(error) => error,
-        };
+        match step.await {
+            Ok((next, note)) => self.shift(bench, phase, next, note.as_deref()).await,
+            Err(error) if error.is::<Cancelled>() => Ok(false),
+            Err(error) if is_outage(&error) => Err(error),
+            Err(error) => self.phase_failed(site, bench, phase, error).await.map(|()| false),
+        }
+    }
+
+    async fn phase_failed(&self, site: &Site, bench: BenchId, phase: Phase, error: anyhow::Error) -> Result<()> {
         warn!(%bench, ?phase, "{error:#}");
         let note = format!("{error:#}");
         match phase {
@@ -162,10 +181,7 @@ impl Pool {
             applier.resume_services().await?;
             applier.await_ready(role.ready_timeout).await
         };
-        let set_up = async {
-            timeout(role.boot_timeout + role.ready_timeout, set_up).await.context("its agent does not answer")?
-        };
-        match work.unless_cancelled(set_up).await {
+        match work.unless_cancelled(answered(role.boot_timeout + role.ready_timeout, set_up)).await {
             Err(error) if error.is::<Cancelled>() => Err(error),
             outcome => Ok(outcome.err().map(|error| format!("it has booted, but {error:#}"))),
         }
@@ -188,6 +204,6 @@ impl Pool {
             Some((address?, [label, slot.name.clone()].into_iter().chain(hostname).collect()))
         });
         let membership = Membership { hosts: hosts.collect(), card: joined.card };
-        Ok(timeout(SHUTDOWN, guest.join(membership)).await.context("its agent does not answer")??)
+        answered(SHUTDOWN, guest.join(membership)).await
     }
 }

@@ -8,7 +8,7 @@ use tokio::time::timeout;
 use super::links::LEASED_PATIENCE;
 use super::roles::Wanted;
 use super::site::in_time;
-use super::{Pool, Refusal};
+use super::{Pool, Refusal, Site};
 use crate::ids::BenchId;
 use crate::store::{Lease, Phase, Slot, Token};
 
@@ -26,11 +26,6 @@ pub enum Change {
 impl Slot {
     pub fn is_settled(&self) -> bool {
         self.bench.is_some() && self.phase.is_none_or(Phase::is_settled)
-    }
-
-    /// Whether the provider is at work on it, as opposed to waiting for room.
-    fn is_changing(&self) -> bool {
-        self.phase.is_some_and(|phase| !phase.is_settled() && phase != Phase::Waiting)
     }
 
     /// Why it has no running bench, if it hasn't.
@@ -57,11 +52,15 @@ impl Lease {
 }
 
 impl Pool {
+    fn site_of(&self, slot: &Slot) -> Result<&Site> {
+        self.site(slot.provider.as_deref().unwrap_or_default())
+    }
+
     /// An active lease, once its benches are joined and the one in `slot` is not changing.
     pub(super) async fn at_rest(&self, mut lease: Lease, slot: usize) -> Result<Lease> {
         let mut changes = None;
-        while lease.is_usable() && (lease.is_joining() || lease.slots[slot].is_changing()) {
-            let site = self.site(lease.slots[slot].provider.as_deref().unwrap_or_default())?;
+        while lease.is_usable() && (lease.is_joining() || lease.slots[slot].phase.is_some_and(Phase::is_changing)) {
+            let site = self.site_of(&lease.slots[slot])?;
             match &mut changes {
                 None => changes = Some(self.lease_changes.subscribe(lease.id)),
                 Some(changes) => {
@@ -95,7 +94,7 @@ impl Pool {
         loop {
             ensure!(lease.is_usable(), lease.inactive());
             let slot = &lease.slots[position];
-            let site = self.site(slot.provider.as_deref().unwrap_or_default())?;
+            let site = self.site_of(slot)?;
             if let Some(why) = site.provider.cannot_stop().filter(|_| change != Change::Reset) {
                 bail!(Refusal::Invalid(format!(
                     "provider {} neither stops nor reboots benches, because {why}; `benchyard reset {}` gives a clean one",
@@ -166,7 +165,7 @@ impl Pool {
     pub async fn console(&self, caller: &Token, reference: &str) -> Result<Vec<u8>> {
         let (lease, slot) = self.find_slot(caller, reference).await?;
         let bench = lease.leased(slot)?.bench;
-        let site = self.site(lease.slots[slot].provider.as_deref().unwrap_or_default())?;
+        let site = self.site_of(&lease.slots[slot])?;
         let read = in_time("read the console", site.provider.console(bench)).await;
         Ok(read.map_err(|error| Refusal::Unreachable(format!("cannot read the console of {bench}: {error:#}")))?)
     }

@@ -1,7 +1,7 @@
 //! The loop that reads the store, plans, records each intent and starts the work. A wake-up
 //! carries nothing, and recovery after a crash is the same path.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,11 +16,9 @@ use super::plan::{Action, Offer, World, plan};
 use super::roles::Roles;
 use super::{Leased, Pool, Work};
 use crate::ids::{BenchId, LeaseId, SnapshotId};
-
 use crate::moment::Moment;
 use crate::progress::Progress;
-
-use crate::store::{Bench, BenchState, Lease, Phase, Snapshot, SnapshotState};
+use crate::store::{Bench, BenchState, Lease, Load, Phase, Snapshot, SnapshotState};
 
 /// Changes wake the loop. This catches what nothing announces, such as a snapshot's age.
 const SAFETY_NET: Duration = Duration::from_secs(5);
@@ -78,6 +76,7 @@ impl Pool {
 
     /// Returns how long it should rest unless something is urgent, and how long nothing is due.
     async fn reconcile(self: &Arc<Self>, clock: &mut Reading) -> Result<(Duration, Duration)> {
+        self.advance_shifted().await?;
         let began = tokio::time::Instant::now();
         let now = self.follow_clock(clock).await?;
         let leases = self.expire_leases(now).await?;
@@ -86,8 +85,8 @@ impl Pool {
         let (mut snapshots, benches) = self.store.machines().await?;
         end_impossible_pauses(&mut snapshots);
         let (roles, wants) = self.wants(&snapshots, &benches, &leases, now).await;
-        let (draining, quotas) = (self.store.draining().await?, self.store.quotas().await?);
-        let offers = self.offers(&draining);
+        let (loads, quotas) = (self.store.loads().await?, self.store.quotas().await?);
+        let offers = self.offers(&loads);
         let cramped = busy.iter().filter(|(_, work)| work.progress.is_cramped()).map(|(bench, _)| *bench).collect();
         let overdue = |bench: &&Bench| {
             busy.get(&bench.id).is_some_and(|work| work.destroys && work.began.elapsed() > STUCK_AFTER)
@@ -116,7 +115,7 @@ impl Pool {
         let rest = if awaited { Duration::ZERO } else { (began.elapsed() * REST_FACTOR).min(LONGEST_REST) };
         *self.reasons.lock() = plan.reasons;
         *self.fronts.lock() = plan.fronts;
-        self.take_census(&snapshots, &benches, &leases, &draining);
+        self.take_census(&snapshots, &benches, &leases, &loads);
         self.start_ahead(&snapshots, &offers);
         let pass = Pass {
             roles,
@@ -134,7 +133,7 @@ impl Pool {
             match (bench.state, busy.get(&bench.id)) {
                 (BenchState::Destroying, Some(work)) => work.cancel.cancel(),
                 (BenchState::Destroying | BenchState::Unchecked, None) if reachable => {
-                    self.begin(bench.id, bench.state, bench.phase, snapshot.clone(), &pass)
+                    self.begin(bench.id, bench.state, bench.phase, snapshot.clone(), &pass.snapshots)
                 }
                 // Its task ended without recording an outcome.
                 (BenchState::Building | BenchState::Starting, None) => {
@@ -149,7 +148,7 @@ impl Pool {
                 (BenchState::Leased, None) if reachable => match bench.phase {
                     Phase::Running => self.relink(Leased { bench: bench.id, snapshot: snapshot.id }),
                     Phase::Stopped | Phase::Waiting => {}
-                    phase => self.begin(bench.id, bench.state, phase, snapshot.clone(), &pass),
+                    phase => self.begin(bench.id, bench.state, phase, snapshot.clone(), &pass.snapshots),
                 },
                 _ => {}
             }
@@ -157,13 +156,31 @@ impl Pool {
         Ok((rest, next))
     }
 
-    fn offers(&self, draining: &BTreeSet<String>) -> BTreeMap<String, Result<Offer, String>> {
+    /// Stopping or booting a bench that has its room needs no plan, so it doesn't wait for every bench to be read.
+    async fn advance_shifted(self: &Arc<Self>) -> Result<()> {
+        let shifted = std::mem::take(&mut *self.shifted.lock());
+        for id in shifted {
+            // Work first, as in a pass.
+            if self.work.lock().contains_key(&id) {
+                continue;
+            }
+            let has_work = |bench: &Bench| bench.state == BenchState::Leased && bench.phase.is_changing();
+            let Some(bench) = self.store.bench(id).await?.filter(has_work) else { continue };
+            let snapshot = self.store.snapshot(bench.snapshot).await?;
+            if self.site(&snapshot.provider)?.health().is_ok() {
+                self.begin(id, bench.state, bench.phase, snapshot, &HashMap::new());
+            }
+        }
+        Ok(())
+    }
+
+    fn offers(&self, loads: &[Load]) -> BTreeMap<String, Result<Offer, String>> {
         let offer = |site: &super::Site| {
             site.health().map(|found| Offer {
                 capacity: found.capacity,
                 limited_by: found.limited_by.clone().unwrap_or("the provider's `capacity`".into()),
                 fingerprint: found.fingerprint.clone(),
-                draining: draining.contains(&site.name),
+                draining: loads.iter().any(|load| load.draining && load.provider == site.name),
             })
         };
         self.sites.iter().map(|(name, site)| (name.clone(), offer(site))).collect()
@@ -199,12 +216,12 @@ impl Pool {
                 };
                 let builder = BenchId::random();
                 self.store.begin_snapshot(&snapshot, builder).await?;
-                self.begin(builder, BenchState::Building, Phase::Running, snapshot, pass);
+                self.begin(builder, BenchState::Building, Phase::Running, snapshot, &pass.snapshots);
             }
             Action::Create(id) => {
                 let bench = self.site(&pass.snapshots[&id].provider)?.next_bench(id);
                 self.store.begin_bench(bench, id).await?;
-                self.begin(bench, BenchState::Starting, Phase::Running, pass.snapshots[&id].clone(), pass);
+                self.begin(bench, BenchState::Starting, Phase::Running, pass.snapshots[&id].clone(), &pass.snapshots);
             }
             Action::Discard(bench, state) => _ = self.store.move_bench(bench, state, BenchState::Destroying).await?,
             Action::PowerOn(bench) => _ = self.shift(bench, Phase::Waiting, Phase::Booting, None).await?,
@@ -229,8 +246,15 @@ impl Pool {
         Ok(())
     }
 
-    /// Starts the task that takes a bench out of this state.
-    fn begin(self: &Arc<Self>, bench: BenchId, state: BenchState, phase: Phase, snapshot: Snapshot, pass: &Pass) {
+    /// Starts the task that takes a bench out of this state. The `others` tell a rollout from a first build.
+    fn begin(
+        self: &Arc<Self>,
+        bench: BenchId,
+        state: BenchState,
+        phase: Phase,
+        snapshot: Snapshot,
+        others: &HashMap<SnapshotId, Snapshot>,
+    ) {
         let destroys = state == BenchState::Destroying;
         let logged = !destroys && matches!(snapshot.state, SnapshotState::Building | SnapshotState::Trial);
         let log = logged.then(|| {
@@ -245,7 +269,7 @@ impl Pool {
             began: tokio::time::Instant::now(),
             destroys,
             builds: logged.then_some(snapshot.id),
-            rolls_out: logged && pass.snapshots.values().any(replaces),
+            rolls_out: logged && others.values().any(replaces),
         };
         self.work.lock().insert(bench, work.clone());
         let pool = self.clone();

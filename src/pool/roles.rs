@@ -30,19 +30,19 @@ pub struct Wanted {
 
 impl Wanted {
     fn at(catalog: &Catalog, name: &str) -> Option<Wanted> {
-        Wanted::of(catalog, name, catalog.role(name)?)
+        Some(Wanted::of(catalog, name, catalog.role(name)?))
     }
 
-    fn of(catalog: &Catalog, name: &str, role: Result<Arc<Role>, Vec<Problem>>) -> Option<Wanted> {
+    fn of(catalog: &Catalog, name: &str, role: Result<Arc<Role>, Vec<Problem>>) -> Wanted {
         let lines = |problems: Vec<Problem>| {
             problems.iter().take(10).map(|problem| format!("\n  {problem}")).collect::<String>()
         };
-        Some(match role {
+        match role {
             Ok(role) => Wanted { valid: Some((role, catalog.commit.clone())), problems: None },
             Err(problems) => {
                 Wanted { valid: None, problems: Some(format!("role {name} is broken in the lab:{}", lines(problems))) }
             }
-        })
+        }
     }
 }
 
@@ -64,7 +64,7 @@ impl Roles {
             // Its commit is the head's, for the images; the name has the other.
             Variant { commit: Some(commit), .. } => {
                 let other = self.others.lock().get(commit)?.0.clone();
-                Wanted::of(&self.catalog, name, self.catalog.role_from(&other, name)?)
+                Some(Wanted::of(&self.catalog, name, self.catalog.role_from(&other, name)?))
             }
         }
     }

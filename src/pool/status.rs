@@ -1,6 +1,6 @@
 //! What people see of the pools.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -8,13 +8,12 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::plan::size_of;
 use super::site::origin_of;
 use super::{Pool, Refusal};
 use crate::ids::{BenchId, LeaseId, SnapshotId};
 use crate::moment::Moment;
 use crate::provider::Resources;
-use crate::store::{Bench, BenchState, Lease, LeaseState, Phase, Snapshot, SnapshotState};
+use crate::store::{Bench, BenchState, Lease, LeaseState, Load, Phase, Snapshot, SnapshotState};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct PoolStatus {
@@ -104,15 +103,8 @@ impl Pool {
         self.census.lock().clone()
     }
 
-    pub(super) fn take_census(
-        &self,
-        snapshots: &[Snapshot],
-        benches: &[Bench],
-        leases: &[Lease],
-        draining: &BTreeSet<String>,
-    ) {
-        let (pools, providers) =
-            (self.pools_of(snapshots, benches, leases), self.providers_of(snapshots, benches, draining));
+    pub(super) fn take_census(&self, snapshots: &[Snapshot], benches: &[Bench], leases: &[Lease], loads: &[Load]) {
+        let (pools, providers) = (self.pools_of(snapshots, benches, leases), self.providers_of(loads));
         let leased = providers.iter().map(|provider| provider.leased - provider.parked).sum();
         self.store.count_benches(Moment::now(), leased, pools.iter().map(|pool| pool.warm).sum());
         let mut counts = HashMap::new();
@@ -215,27 +207,22 @@ impl Pool {
         Ok(benches.into_iter().map(status).collect())
     }
 
+    /// Not from the census, which may be seconds old: `drain --wait` goes by these.
     pub async fn providers(&self) -> Result<Vec<ProviderStatus>> {
-        let ((snapshots, benches), draining) = (self.store.machines().await?, self.store.draining().await?);
-        Ok(self.providers_of(&snapshots, &benches, &draining))
+        Ok(self.providers_of(&self.store.loads().await?))
     }
 
-    fn providers_of(
-        &self,
-        snapshots: &[Snapshot],
-        benches: &[Bench],
-        draining: &BTreeSet<String>,
-    ) -> Vec<ProviderStatus> {
-        let snapshots: HashMap<_, _> = snapshots.iter().map(|snapshot| (snapshot.id, snapshot)).collect();
+    fn providers_of(&self, loads: &[Load]) -> Vec<ProviderStatus> {
         let status = |site: &super::Site| {
-            let health = site.health();
+            let (health, load) = (site.health(), loads.iter().find(|load| load.provider == site.name));
+            let Load { draining, benches, leased, parked, cpus, memory, .. } = load.cloned().unwrap_or_default();
             let strays = site.strays.lock().iter().copied().collect();
             ProviderStatus {
-                used: Resources::default(),
-                benches: 0,
-                leased: 0,
-                parked: 0,
-                draining: draining.contains(&site.name),
+                used: Resources { cpus, memory },
+                benches,
+                leased,
+                parked,
+                draining,
                 name: site.name.clone(),
                 kind: site.provider.kind().word().into(),
                 capacity: health.as_ref().ok().map(|found| found.capacity),
@@ -246,16 +233,7 @@ impl Pool {
                 error: health.err(),
             }
         };
-        let mut providers: BTreeMap<_, _> = self.sites.iter().map(|(name, site)| (name, status(site))).collect();
-        for bench in benches {
-            let (snapshot, leased) = (snapshots[&bench.snapshot], bench.state == BenchState::Leased);
-            let Some(provider) = providers.get_mut(&snapshot.provider) else { continue };
-            provider.used = provider.used.plus(size_of(snapshot), bench.takes_room().into());
-            provider.benches += 1;
-            provider.leased += u32::from(leased);
-            provider.parked += u32::from(leased && bench.parked && !bench.takes_room());
-        }
-        providers.into_values().collect()
+        self.sites.values().map(status).collect()
     }
 
     pub fn lab_status(&self) -> LabStatus {

@@ -72,7 +72,7 @@ impl Yard {
     async fn serve_all(&mut self) -> Result<()> {
         // A reset or a power-on waits for as long as its lease lasts, perhaps for what another such holds.
         let is_served = |lease: &&Lease| {
-            let changes = |slot: &Slot| !slot.is_settled() && slot.phase.is_some_and(|phase| phase != Phase::Waiting);
+            let changes = |slot: &Slot| slot.phase.is_some_and(Phase::is_changing);
             lease.state == LeaseState::Active && !lease.slots.iter().any(changes)
         };
         while !self.view.leases.is_empty() {

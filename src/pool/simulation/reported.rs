@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -10,10 +11,11 @@ use anyhow::{Context, Result, ensure};
 use super::calls::{Call, Fate};
 use super::lab::Shape;
 use super::promises::View;
-use super::yard::{CAPACITY, HOUR, MINUTE, Yard, request, simulate};
+use super::story::USERS;
+use super::yard::{CAPACITY, HOUR, MINUTE, Yard, request, simulate, user};
 use crate::ids::{BenchId, LeaseId};
 use crate::moment::Moment;
-use crate::pool::LeaseRequest;
+use crate::pool::{Change, LeaseRequest};
 use crate::provider::Provider;
 use crate::store::{BenchState, LeaseFate, LeaseState, Phase, Run, RunState};
 
@@ -195,6 +197,22 @@ fn one_pools_hanging_clean_up_holds_up_no_build_of_another() {
 }
 
 #[test]
+fn a_snapshot_that_cannot_be_measured_keeps_none_from_expiring() {
+    scenario(async |yard| {
+        let lease = yard.hold("tool").await?;
+        yard.release(lease).await?;
+        yard.converge().await?;
+        yard.pass(60 * 24 * HOUR).await?;
+        yard.converge().await?;
+        let failed = yard.doom(Fate::Fails, |call, _| matches!(call, Call::Ask("size")));
+        yard.ask("retention", async |pool| pool.expire_snapshots(&mut Default::default()).await).await?;
+        ensure!(failed.get() > 0, "none was measured");
+        ensure!(yard.view.snapshots.iter().all(|snapshot| snapshot.role != "tool"), "the unused snapshot stays");
+        Ok(())
+    });
+}
+
+#[test]
 fn kept_benches_do_not_exhaust_the_host() {
     scenario(async |yard| {
         let cap = yard.pool().settings.leases.max_kept;
@@ -325,6 +343,27 @@ fn a_failed_join_does_not_end_a_lease_whose_bench_was_reset_meanwhile() {
         yard.converge().await?;
         ensure!(yard.state_of(lease).await? == LeaseState::Active, "the lease was lost");
         Ok(())
+    });
+}
+
+#[test]
+fn a_reboot_does_not_wait_for_every_bench_to_be_read() {
+    scenario(async |yard| {
+        let lease = yard.hold("web").await?;
+        yard.converge().await?;
+        let (bench, pool) = (yard.bench_of(lease)?, yard.pool());
+        let census = pool.census();
+        let reboot = async move |pool: Arc<crate::pool::Pool>| {
+            pool.change(&user(USERS[0]), &bench.to_string(), Change::Reboot).await
+        };
+        yard.begin("reboot".into(), reboot).await?;
+        while !pool.work.lock().contains_key(&bench) {
+            ensure!(Arc::ptr_eq(&census, &pool.census()) && yard.store_is_awaited(), "a pass came first");
+            yard.admit().await?;
+        }
+        ensure!(Arc::ptr_eq(&census, &pool.census()), "a pass came first");
+        let runs = |yard: &Yard| yard.view.bench(bench).is_some_and(|bench| bench.phase == Phase::Running);
+        yard.until(2 * MINUTE, async |yard| runs(yard).then_some(()).context("it is not up again")).await
     });
 }
 

@@ -58,18 +58,7 @@ impl Yard {
 
     /// The lease has the user's name.
     fn ask_as(&mut self, user: &str, roles: &str) -> &mut Lease {
-        let slot = |role: &str| Slot {
-            name: String::new(),
-            role: role.into(),
-            bench: None,
-            phase: None,
-            parked: false,
-            note: None,
-            provider: None,
-            snapshot: None,
-            version: None,
-            behind: false,
-        };
+        let slot = |role: &str| Slot { role: role.into(), ..Slot::default() };
         self.now = self.now + Duration::from_micros(1);
         self.leases.push_mut(Lease {
             id: LeaseId::random(),
