@@ -10,6 +10,7 @@ use anyhow::Result;
 use super::copy::{FOLDER, place};
 use super::repack::{packs, repack};
 use crate::job::Runs;
+use crate::job::folder::remove_folder;
 use crate::settings::{Limits, Unused};
 
 impl Runs {
@@ -39,9 +40,7 @@ fn copies(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 fn prune(folder: &Path, named: &HashSet<PathBuf>, spared: Duration, limits: Limits) -> Result<()> {
     // Moved there first, so that a crash leaves no half of a copy in use.
     let doomed = folder.join("doomed");
-    if doomed.exists() {
-        fs::remove_dir_all(&doomed)?;
-    }
+    remove_folder(&doomed)?;
     let mut unnamed = Vec::new();
     for what in copies(folder).filter(|copy| !named.contains(copy)) {
         unnamed.push(Unused { unused_for: unused_for(&what)?, size: packs(&what).map(|(_, size)| size).sum(), what });

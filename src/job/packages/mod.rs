@@ -26,6 +26,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
+use super::folder::remove_folder;
 use super::for_good;
 use crate::settings::Settings;
 use host::Host;
@@ -44,8 +45,8 @@ pub struct Packages {
 impl Packages {
     pub fn open(settings: Arc<Settings>) -> Result<Packages> {
         let [files, scratch] = ["files", "scratch"].map(|name| settings.data.join("packages").join(name));
-        let cleared = if scratch.exists() { fs::remove_dir_all(&scratch) } else { Ok(()) };
-        let made = cleared.and_then(|()| [&files, &scratch].into_iter().try_for_each(fs::create_dir_all));
+        let made =
+            remove_folder(&scratch).and_then(|()| [&files, &scratch].into_iter().try_for_each(fs::create_dir_all));
         made.context("cannot use `packages` in the data folder")?;
         Ok(Packages { settings, files, scratch, repositories: Mutex::default() })
     }
