@@ -14,10 +14,12 @@ mod text;
 mod trx;
 mod xml;
 
+pub use decode::edit_text;
 use error::Cause;
 pub use error::ParseError;
 pub use limits::MAX_FILE_BYTES;
 pub use model::{Counts, Outcome, Report, Test, full_name};
+pub use text::CUT;
 
 /// Reads one result file. Its content tells the format, because file names don't.
 pub fn parse(bytes: &[u8]) -> Result<Report, ParseError> {

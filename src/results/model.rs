@@ -83,6 +83,11 @@ impl Test {
         self.outcome.is_failure()
     }
 
+    /// Its duration as it is stored. The limit also keeps sums of absurd ones from overflowing.
+    pub fn milliseconds(&self) -> u32 {
+        self.duration.as_millis().try_into().unwrap_or(u32::MAX)
+    }
+
     pub(super) fn attach(&mut self, path: &str) {
         let path = path.trim();
         if (1..=MAX_PATH_BYTES).contains(&path.len())

@@ -5,6 +5,9 @@ use std::time::Duration;
 
 use super::limits::{MAX_DETAILS_BYTES, MAX_MESSAGE_BYTES, MAX_NAME_BYTES, MAX_SUITE_BYTES};
 
+/// Stands in every text of which a part was left out.
+pub const CUT: &str = "…";
+
 pub(super) fn suite(text: &str) -> String {
     one_line(text, MAX_SUITE_BYTES)
 }
@@ -30,16 +33,16 @@ pub(super) fn first_line(text: &str) -> String {
 
 /// Keeps both ends: the trace is at the start, and the output nearest the failure at the end.
 pub(super) fn details(text: &str) -> String {
-    const GAP: &str = "\n[…]\n";
     let text = clean(text);
     let text = text.trim();
     if text.len() <= MAX_DETAILS_BYTES {
         return text.to_owned();
     }
-    let half = (MAX_DETAILS_BYTES - GAP.len()) / 2;
+    let gap = format!("\n[{CUT}]\n");
+    let half = (MAX_DETAILS_BYTES - gap.len()) / 2;
     let head = &text[..text.floor_char_boundary(half)];
     let tail = &text[text.ceil_char_boundary(text.len() - half)..];
-    [head, GAP, tail].concat()
+    [head, &gap, tail].concat()
 }
 
 /// Appends `part` on a line of its own, unless it is blank.
@@ -92,7 +95,7 @@ fn cut(text: &str, limit: usize) -> String {
     if text.len() <= limit {
         return text.to_owned();
     }
-    [&text[..text.floor_char_boundary(limit - "…".len())], "…"].concat()
+    [&text[..text.floor_char_boundary(limit - CUT.len())], CUT].concat()
 }
 
 /// Drops ANSI sequences and control characters, which would act on the reader's terminal.

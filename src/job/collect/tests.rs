@@ -1,7 +1,7 @@
 //! Collecting from an agent that lies.
 
 use benchyard_agent::frame::{Kind, encode};
-use benchyard_agent::protocol::Request;
+use benchyard_agent::protocol::{Entry, Request};
 use serde_json::json;
 
 use super::*;
@@ -9,7 +9,14 @@ use crate::guest::tests::{Answer, endless, entry, just, liar, ok};
 
 /// What came of it, and the bytes that are then in and beside the run's folder.
 async fn collect(paths: &[&str], read: impl Fn() -> Answer + Send + Sync + 'static) -> (Results, Vec<String>, u64) {
-    let listing = ok(paths.iter().map(|path| entry(path)).collect::<Vec<_>>());
+    collect_listed(paths.iter().map(|path| entry(path)).collect(), read).await
+}
+
+async fn collect_listed(
+    entries: Vec<Entry>,
+    read: impl Fn() -> Answer + Send + Sync + 'static,
+) -> (Results, Vec<String>, u64) {
+    let listing = ok(entries);
     let guest = liar(move |request| match request {
         Request::List { globs, .. } if globs == ["**"] => just([listing.clone()]),
         Request::List { .. } => just([ok([(); 0])]),
@@ -47,6 +54,16 @@ async fn no_path_leaves_the_runs_folder() {
 async fn a_size_is_only_the_guests_word() {
     let (results, _, stored) = collect(&["a", "b"], || endless(encode(Kind::Data, &[0; 60_000]))).await;
     assert!(results.problem.unwrap().contains("limit of 4MiB") && stored == 0);
+}
+
+#[tokio::test]
+async fn files_that_are_too_large_together_leave_those_that_fit() {
+    let text = format!("1..1\nok\n#{}", "a".repeat(3 << 20));
+    let size = text.len() as u64;
+    let entries = ["a", "b", "c"].map(|path| Entry { size, ..entry(path) });
+    let (results, _, stored) = collect_listed(entries.into(), move || file(&text)).await;
+    assert_eq!((results.report.tests.len(), stored), (1, size));
+    assert!(results.problem.unwrap().starts_with("b was not collected"));
 }
 
 #[tokio::test]

@@ -1,27 +1,27 @@
-//! Brings result files, artifacts and attachments from a bench. Every name and size that the
-//! guest reports is checked here.
+//! Brings result files, artifacts and attachments from a bench.
+
+mod fetch;
+mod parse;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use benchyard_agent::mask::Mask;
-use benchyard_agent::protocol::Entry;
-use futures_util::{StreamExt, TryStreamExt};
-use quick_xml::escape::{escape, partial_escape};
-use tokio::io::AsyncWriteExt;
-use tokio::sync::Semaphore;
 
 use super::verdict::Results;
-use super::{Order, WORK, inside};
-use crate::guest::{self, Guest};
+use super::{Order, WORK};
+use crate::guest::Guest;
 use crate::progress::plain;
 use crate::results::{self, Test};
 use crate::store::is_full_disk;
 use crate::units::ByteSize;
+use fetch::list;
+use parse::parse;
 
-const AT_ONCE: usize = 16;
 const MAX_NOTES: usize = 20;
 const MAX_ATTACHMENTS: usize = 5000;
 /// Those that are looked for among the stored files.
@@ -30,9 +30,6 @@ const MAX_TESTS: usize = 1_000_000;
 const MAX_TEXT: usize = 256 << 20;
 /// Where files go that only a result file names, so that a download replaces nothing unasked for.
 const ATTACHMENTS: &str = "attachments/";
-
-/// Reading a file takes several times its size in memory.
-static PARSERS: Semaphore = Semaphore::const_new(2);
 
 /// The stamp of each result file that was there before the command started.
 pub type Stamps = HashMap<String, String>;
@@ -48,6 +45,7 @@ pub struct Collector {
     bench: String,
     limit: ByteSize,
     secrets: Vec<String>,
+    /// Of `limit`, also by the files that are on their way.
     taken: AtomicU64,
     /// Of the present bench.
     stored: BTreeSet<String>,
@@ -93,7 +91,7 @@ impl Collector {
         }
     }
 
-    /// Fails only if the bench is lost. What can't be had is a note, or a problem of the results.
+    /// Fails only if the bench is lost or our disk is full. What can't be had is a note, or a problem of the results.
     /// A bench with a `name` gets a folder of its own.
     pub async fn collect(
         &mut self,
@@ -135,6 +133,7 @@ impl Collector {
                     sources.extend(std::iter::repeat_n(entry.path.as_str(), report.tests.len()));
                     all.merge(report);
                 }
+                Err(error) if is_full_disk(&error) => return Err(error),
                 Err(_) if self.problems.len() > MAX_NOTES + 1 => {}
                 Err(error) => self.problems.push(format!("cannot read the result file {path}: {error:#}")),
             }
@@ -211,127 +210,12 @@ impl Collector {
         }
         Ok(())
     }
-
-    async fn fetch_listed(&mut self, guest: &Guest, globs: &[String], prefix: &str) -> Result<Vec<Entry>> {
-        let (entries, failures) = match list(guest, globs).await? {
-            Ok(entries) => {
-                let failures = self.fetch_all(guest, &entries, prefix).await?;
-                (entries, failures)
-            }
-            Err(why) => (Vec::new(), vec![why]),
-        };
-        failures.into_iter().for_each(|failure| self.note(failure));
-        Ok(entries)
-    }
-
-    /// Returns why each file that it couldn't store was left out.
-    async fn fetch_all(&mut self, guest: &Guest, entries: &[Entry], prefix: &str) -> Result<Vec<String>> {
-        let fetches: Vec<_> = entries
-            .iter()
-            .filter(|entry| !self.stored.contains(&entry.path))
-            .map(|entry| async { (&entry.path, self.fetch(guest, entry, prefix).await) })
-            .collect();
-        let mut outcomes = futures_util::stream::iter(fetches).buffered(AT_ONCE);
-        let (mut stored, mut failures) = (Vec::new(), Vec::new());
-        while let Some((path, outcome)) = outcomes.next().await {
-            match outcome {
-                Ok(()) => stored.push(format!("{prefix}{path}")),
-                Err(error) if matches!(error.downcast_ref(), Some(guest::Error::Lost)) || is_full_disk(&error) => {
-                    return Err(error);
-                }
-                // Nobody would be shown it.
-                Err(_) if failures.len() > MAX_NOTES + 1 => {}
-                Err(error) => failures.push(format!("{path} was not collected: {error:#}")),
-            }
-        }
-        drop(outcomes);
-        self.stored.extend(stored);
-        Ok(failures)
-    }
-
-    async fn fetch(&self, guest: &Guest, entry: &Entry, prefix: &str) -> Result<()> {
-        let relative = inside(&entry.path).filter(|path| !entry.leads_out && path.file_name().is_some());
-        let target = self
-            .root
-            .join(&self.bench)
-            .join(prefix)
-            .join(relative.with_context(|| format!("it leaves the working folder {WORK}"))?);
-        let over = || format!("the run's files are over this server's limit of {} (`runs.max_artifacts`)", self.limit);
-        ensure!(self.taken.load(Ordering::Relaxed).saturating_add(entry.size) <= self.limit.0, over());
-        let opened = guest.read(&format!("{WORK}/{}", entry.path)).await;
-        let misnamed =
-            entry.path.contains(char::REPLACEMENT_CHARACTER) && matches!(opened, Err(guest::Error::Refused(_)));
-        ensure!(!misnamed, "its name is not UTF-8; rename it, or pack it into an archive");
-        let mut pieces = std::pin::pin!(opened?);
-        std::fs::create_dir_all(target.parent().unwrap_or(&self.root))?;
-        let copy = async {
-            let mut file = tokio::io::BufWriter::with_capacity(
-                entry.size.min(1 << 20) as usize,
-                tokio::fs::File::create(&target).await?,
-            );
-            while let Some(piece) = pieces.try_next().await? {
-                // The size that the guest listed is only its word.
-                ensure!(
-                    self.taken.fetch_add(piece.len() as u64, Ordering::Relaxed) + piece.len() as u64 <= self.limit.0,
-                    over()
-                );
-                file.write_all(&piece).await?;
-            }
-            Ok(file.flush().await?)
-        };
-        copy.await.inspect_err(|_| _ = std::fs::remove_file(&target))
-    }
-}
-
-async fn list(guest: &Guest, globs: &[String]) -> Result<Result<Vec<Entry>, String>> {
-    match guest.list(WORK, globs).await {
-        Err(guest::Error::Refused(why)) => Ok(Err(why)),
-        listed => {
-            let matchers =
-                globs.iter().map(|glob| benchyard_agent::files::matcher(glob)).collect::<Result<Vec<_>, _>>()?;
-            let asked_for = |entry: &Entry| {
-                let matcher = entry.globs.first().and_then(|&index| matchers.get(index));
-                matcher.is_some_and(|matcher| Path::new(&entry.path).ancestors().any(|above| matcher.is_match(above)))
-            };
-            Ok(Some(listed?)
-                .filter(|entries| entries.iter().all(asked_for))
-                .ok_or("the bench listed files that were not asked for".into()))
-        }
-    }
 }
 
 fn text_bytes(test: &Test) -> usize {
     let own = [&test.suite, &test.name, &test.message, &test.details].into_iter().chain(&test.attachments);
     let shared = test.source.iter().map(|source| source.len() / std::sync::Arc::strong_count(source));
     own.map(String::len).chain(shared).sum()
-}
-
-/// Reads a result file, then hides the secrets in it and in what was read.
-async fn parse(file: PathBuf, secrets: Vec<String>) -> Result<results::Report> {
-    let turn = PARSERS.acquire().await?;
-    tokio::task::spawn_blocking(move || {
-        let (_turn, report) = (turn, results::read(&file));
-        if secrets.is_empty() {
-            return report;
-        }
-        let escaped =
-            secrets.iter().flat_map(|secret| [secret.clone(), escape(secret).into(), partial_escape(secret).into()]);
-        let mut mask = Mask::new(&escaped.collect::<Vec<_>>());
-        match file.metadata()?.len() <= results::MAX_FILE_BYTES {
-            true => std::fs::write(&file, mask.push(&std::fs::read(&file)?, true))?,
-            false => std::fs::remove_file(&file)?,
-        }
-        let mut report = report?;
-        let texts = report
-            .tests
-            .iter_mut()
-            .flat_map(|test| [&mut test.suite, &mut test.name, &mut test.message, &mut test.details]);
-        for text in texts.chain(&mut report.aborted) {
-            *text = String::from_utf8_lossy(&mask.push(text.as_bytes(), true)).into();
-        }
-        Ok(report)
-    })
-    .await?
 }
 
 /// Where an attachment may be: producers write paths from the result file's folder,
@@ -350,6 +234,3 @@ fn candidates(written: &str, result_file: &str) -> Vec<String> {
     let file = Path::new(WORK).join(result_file);
     file.ancestors().skip(1).take_while(|folder| folder.starts_with(WORK)).filter_map(resolve).collect()
 }
-
-#[cfg(test)]
-mod tests;
