@@ -2,15 +2,16 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::io::{self, Read};
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use benchyard_agent::frame::{HEADER, Kind, MAX_PAYLOAD};
+use benchyard_agent::frame::Kind;
 use serde::Serialize;
 
 use super::Runs;
+use super::log::Frames;
 use crate::ids::RunId;
 use crate::store::Blob;
 
@@ -43,35 +44,7 @@ pub struct Excerpt {
     pub pieces: Vec<(String, String)>,
 }
 
-struct Frames {
-    file: BufReader<File>,
-    at: u64,
-    length: u64,
-}
-
 impl Frames {
-    fn seek(&mut self, to: u64) -> io::Result<()> {
-        self.at = self.file.seek(SeekFrom::Start(to))?;
-        Ok(())
-    }
-
-    /// The kind and the size of the next frame, if all of it is there.
-    fn header(&mut self) -> io::Result<Option<(u8, u32)>> {
-        let mut header = [0; HEADER];
-        if self.at + HEADER as u64 > self.length {
-            return Ok(None);
-        }
-        self.file.read_exact(&mut header)?;
-        let [kind, size @ ..] = header;
-        let size = u32::from_be_bytes(size);
-        let end = self.at + HEADER as u64 + u64::from(size);
-        if end > self.length || size as usize > MAX_PAYLOAD {
-            return Ok(None);
-        }
-        self.at = end;
-        Ok(Some((kind, size)))
-    }
-
     /// Frames can only be told apart from the front, so this walks their headers.
     fn excerpt_start(&mut self, from: u64, before: u64) -> io::Result<u64> {
         self.seek(from)?;
@@ -93,9 +66,8 @@ fn read(path: &Path, stretch: Stretch) -> io::Result<Excerpt> {
     if !path.exists() {
         return Ok(Excerpt::default());
     }
-    let file = File::open(path)?;
-    let length = file.metadata()?.len();
-    let mut frames = Frames { file: BufReader::with_capacity(16 << 10, file), at: 0, length };
+    let mut frames = Frames::of(File::open(path)?)?;
+    let length = frames.length;
     let (start, limit) = match stretch {
         Stretch::From(from) => (from.min(length), from.saturating_add(SIZE)),
         Stretch::Before(before) => (frames.excerpt_start(0, before)?, before),

@@ -7,11 +7,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use benchyard_agent::frame::{self, HEADER, Kind};
+use benchyard_agent::frame::{self, Frame, HEADER, Kind, MAX_PAYLOAD};
 use benchyard_agent::protocol::Exit;
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncSeekExt};
+use futures_util::{Stream, StreamExt, TryStreamExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncSeekExt};
 use tokio_util::io::StreamReader;
 
 use super::Runs;
@@ -34,29 +34,71 @@ fn unwritable() -> Outage {
     Outage("cannot write the run's log".into())
 }
 
+/// Walks a log's whole frames. After each header, the caller reads or skips the payload in `file`.
+pub(super) struct Frames {
+    pub file: BufReader<File>,
+    /// Where the next frame starts.
+    pub at: u64,
+    pub length: u64,
+}
+
+impl Frames {
+    pub fn of(file: File) -> io::Result<Frames> {
+        Ok(Frames { length: file.metadata()?.len(), file: BufReader::with_capacity(16 << 10, file), at: 0 })
+    }
+
+    pub fn seek(&mut self, to: u64) -> io::Result<()> {
+        self.at = self.file.seek(SeekFrom::Start(to))?;
+        Ok(())
+    }
+
+    /// The kind and the size of the next frame, if all of it is there.
+    pub fn header(&mut self) -> io::Result<Option<(u8, u32)>> {
+        let mut header = [0; HEADER];
+        if self.at + HEADER as u64 > self.length {
+            return Ok(None);
+        }
+        self.file.read_exact(&mut header)?;
+        let [kind, size @ ..] = header;
+        let size = u32::from_be_bytes(size);
+        let end = self.at + HEADER as u64 + u64::from(size);
+        if end > self.length || size as usize > MAX_PAYLOAD {
+            return Ok(None);
+        }
+        self.at = end;
+        Ok(Some((kind, size)))
+    }
+}
+
+/// Half a frame at the end is no failure: it is still being written, or a crash has left it.
+fn output_in(log: impl AsyncRead + Unpin) -> impl Stream<Item = io::Result<Frame>> {
+    futures_util::stream::try_unfold(log, |mut log| async move {
+        loop {
+            match frame::read(&mut log).await {
+                Ok(frame) if frame.kind == Kind::Exit => {}
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
+                read => return read.map(|frame| Some((frame, log))),
+            }
+        }
+    })
+}
+
 impl Log {
     /// Reads the latest step, which starts at `from`. Drops a last frame that a crash left half written.
     pub fn open(path: &Path, from: u64) -> Result<Log> {
         fs::create_dir_all(path.parent().context("the log has no folder")?).with_context(unwritable)?;
         let file = File::options().read(true).append(true).create(true).open(path).with_context(unwritable)?;
-        let (size, mut reader) = (file.metadata()?.len(), BufReader::new(&file));
-        ensure!(from <= size, "the end of the run's log is lost");
-        reader.seek(SeekFrom::Start(from))?;
-        let (mut length, mut exit, mut header) = (from, None, [0; HEADER]);
-        while reader.read_exact(&mut header).is_ok() {
-            let [kind, payload @ ..] = header;
-            let payload = u32::from_be_bytes(payload);
-            let end = length + HEADER as u64 + u64::from(payload);
-            if end > size {
-                break;
-            }
-            length = end;
+        let (mut frames, mut exit) = (Frames::of(file)?, None);
+        ensure!(from <= frames.length, "the end of the run's log is lost");
+        frames.seek(from)?;
+        while let Some((kind, size)) = frames.header()? {
             if kind == Kind::Exit as u8 {
-                exit = Some(serde_json::from_reader(reader.by_ref().take(payload.into()))?);
+                exit = Some(serde_json::from_reader(frames.file.by_ref().take(size.into()))?);
                 break;
             }
-            reader.seek_relative(payload.into())?;
+            frames.file.seek_relative(size.into())?;
         }
+        let (file, length) = (frames.file.into_inner(), frames.at);
         file.set_len(length)?;
         Ok(Log { file, length, exit, pin: None })
     }
@@ -103,14 +145,16 @@ impl Runs {
         id: RunId,
         follow: bool,
     ) -> Result<impl Stream<Item = io::Result<Bytes>> + Send + use<>> {
-        let frames = StreamReader::new(Box::pin(self.read_log(id, 0, follow).await?.fuse()));
-        Ok(futures_util::stream::try_unfold(frames, async |mut frames| {
-            if frames.fill_buf().await?.is_empty() {
-                return io::Result::Ok(None);
-            }
-            let frame = frame::read(&mut frames).await?;
-            Ok(Some((if frame.kind == Kind::Exit { Default::default() } else { frame.payload }, frames)))
-        }))
+        Ok(self.log_output(id, follow).await?.map_ok(|frame| frame.payload))
+    }
+
+    /// The frames of stdout and stderr.
+    pub(super) async fn log_output(
+        &self,
+        id: RunId,
+        follow: bool,
+    ) -> Result<impl Stream<Item = io::Result<Frame>> + Send + use<>> {
+        Ok(output_in(StreamReader::new(Box::pin(self.read_log(id, 0, follow).await?.fuse()))))
     }
 
     /// A log's bytes from `offset`. With `follow`, it ends only when the run has its verdict.
@@ -162,6 +206,16 @@ mod tests {
         let mut log = Log { file, length: 0, exit: None, pin: None };
         assert!(crate::store::is_outage(&log.append(Kind::Stdout, b"one").unwrap_err()));
         assert_eq!(log.length, 0);
+    }
+
+    #[tokio::test]
+    async fn a_log_cut_anywhere_gives_the_output_of_its_whole_frames() {
+        let frames = [(Kind::Stdout, "one"), (Kind::Exit, "{}"), (Kind::Stderr, "two")];
+        let whole = frames.map(|(kind, text)| frame::encode(kind, text.as_bytes())).concat();
+        for cut in 0..=whole.len() {
+            let texts: Vec<_> = output_in(&whole[..cut]).map_ok(|frame| frame.payload).try_collect().await.unwrap();
+            assert_eq!(texts, ["one", "two"][..usize::from(cut >= 8) + usize::from(cut == whole.len())]);
+        }
     }
 
     #[test]

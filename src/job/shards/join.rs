@@ -4,10 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use benchyard_agent::frame::{self, Kind};
+use benchyard_agent::frame::Kind;
 use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
-use tokio_util::io::StreamReader;
 
 use super::SPARE;
 use crate::job::Summary;
@@ -122,12 +121,8 @@ impl Driver<'_> {
     async fn join_logs(&self, shards: &[Run], mut log: Log) -> Result<()> {
         let (mut joined, limit) = (0, self.runs.pool.settings.runs.max_log);
         for shard in shards {
-            let mut frames = StreamReader::new(Box::pin(self.runs.read_log(shard.id, 0, true).await?.fuse()));
-            // A crash may have left half a frame at the end.
-            while let Ok(frame) = frame::read(&mut frames).await {
-                if frame.kind == Kind::Exit {
-                    continue;
-                }
+            let mut frames = Box::pin(self.runs.log_output(shard.id, true).await?);
+            while let Some(Ok(frame)) = frames.next().await {
                 let is_new = joined >= log.length;
                 joined += frame.encoded_len();
                 if joined > limit.0 {
