@@ -37,9 +37,10 @@ pub struct More {
 }
 
 impl From<Test> for TestOutcome {
-    fn from(Test { suite, name, outcome, duration, retries, message, details, attachments, .. }: Test) -> TestOutcome {
-        let (milliseconds, more) =
-            (duration.as_millis().try_into().unwrap_or(u32::MAX), More { retries, message, details, attachments });
+    fn from(test: Test) -> TestOutcome {
+        let milliseconds = test.milliseconds();
+        let Test { suite, name, outcome, retries, message, details, attachments, .. } = test;
+        let more = More { retries, message, details, attachments };
         TestOutcome { id: TestId::of(&suite, &name), suite, name, outcome, milliseconds, more }
     }
 }
@@ -58,7 +59,8 @@ pub async fn pack_tests(store: &Store, tests: Vec<Test>) -> TestPack {
 }
 
 fn to_stored(test: Test) -> StoredTest {
-    let Test { suite, name, outcome, duration, retries, message, details, attachments, .. } = test;
+    let millis = test.milliseconds();
+    let Test { suite, name, outcome, retries, message, details, attachments, .. } = test;
     // Reasons for skipping are the same in every run, and stay in the result file.
     let message = if outcome == Outcome::Skipped { String::new() } else { message };
     let more = Some(More { retries, message, details, attachments }).filter(|more| *more != More::default());
@@ -66,7 +68,7 @@ fn to_stored(test: Test) -> StoredTest {
         suite,
         name,
         outcome: OUTCOMES.iter().take_while(|known| **known != outcome).count() as u8,
-        millis: duration.as_millis().try_into().unwrap_or(u32::MAX),
+        millis,
         details: more.map(|more| serde_json::json!(more).to_string()),
     }
 }
@@ -118,13 +120,23 @@ impl Runs {
         self.tests_where(id, has_failed).await
     }
 
+    /// The details of all failures may take hundreds of megabytes.
+    pub(super) async fn first_failed_tests(&self, id: RunId, most: usize) -> Result<Vec<TestOutcome>> {
+        let packed = self.pool.store.packed_tests_where(id, has_failed).await?;
+        self.unpack(&packed[..packed.len().min(most)]).await
+    }
+
+    async fn unpack(&self, packed: &[PackedTest]) -> Result<Vec<TestOutcome>> {
+        self.pool.store.unpack_tests(packed).await?.into_iter().zip(packed).map(from_stored).collect()
+    }
+
     pub(super) async fn tests_where(
         &self,
         id: RunId,
         wanted: impl Fn(&PackedTest) -> bool,
     ) -> Result<Vec<TestOutcome>> {
         let packed = self.pool.store.packed_tests_where(self.get(id).await?.id, wanted).await?;
-        self.pool.store.unpack_tests(&packed).await?.into_iter().zip(&packed).map(from_stored).collect()
+        self.unpack(&packed).await
     }
 
     pub async fn ranked_tests(&self, run: &Run, skip: usize, take: usize) -> Result<RankedTests> {
@@ -139,10 +151,7 @@ impl Runs {
         let is_new = |test: &PackedTest| has_failed(test).then(|| !known.contains(&test.name_id));
         packed.sort_by_cached_key(|test| std::cmp::Reverse(is_new(test)));
         let packed: Vec<_> = packed.into_iter().skip(skip).take(take).collect();
-        let tests = store.unpack_tests(&packed).await?.into_iter().zip(&packed);
-        let tests = tests
-            .map(|(stored, packed)| Ok((from_stored((stored, packed))?, is_new(packed))))
-            .collect::<Result<_>>()?;
+        let tests = self.unpack(&packed).await?.into_iter().zip(packed.iter().map(is_new)).collect();
         Ok(RankedTests { tests, compared_with })
     }
 

@@ -15,6 +15,9 @@ use crate::moment::Moment;
 use crate::store::{Ended, RunState};
 use crate::units::Span;
 
+/// How many of a run's failed tests may give its screenshot.
+const SEARCHED_FAILURES: usize = 50;
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum RunnerState {
@@ -70,7 +73,8 @@ impl Runs {
     async fn screenshot(&self, run: RunId) -> Result<Option<String>> {
         let mut pictures: Vec<_> = self.files(run).await?.into_iter().map(|file| file.path).collect();
         pictures.retain(|path| is_picture(path));
-        let mut attached = self.failed_tests(run).await?.into_iter().flat_map(|test| test.more.attachments);
+        let failed = self.first_failed_tests(run, SEARCHED_FAILURES).await?;
+        let mut attached = failed.into_iter().flat_map(|test| test.more.attachments);
         Ok(attached.find(|path| pictures.contains(path)).or(pictures.into_iter().next()))
     }
 

@@ -119,7 +119,7 @@ impl Runs {
     pub(super) async fn report(&self, verdict: &Verdict) -> Result<Report> {
         let run = self.get(verdict.run).await?;
         let (summary, cause) = (Summary::of(&run)?, Cause::of(&run)?.context("it is no job's run")?);
-        let failed = self.failed_tests(run.id).await?.into_iter();
+        let failed = self.first_failed_tests(run.id, MAX_FAILED_TESTS).await?.into_iter();
         let failed = failed.map(|test| FailedTest { suite: test.suite, name: test.name, message: test.more.message });
         let since_last_pass = match verdict.last_pass {
             Some(last_pass) => self.changes(last_pass, &run).await?,
@@ -136,7 +136,7 @@ impl Runs {
             notes: summary.notes,
             cause,
             tests: summary.tests,
-            failed_tests: failed.take(MAX_FAILED_TESTS).collect(),
+            failed_tests: failed.collect(),
             since_last_pass,
             url: self.pool.settings.run_url(run.id),
             started_at: run.started_at,

@@ -44,8 +44,7 @@ impl Findings {
             (Findings::default(), levels.matcher(), BTreeMap::<_, Tally>::new());
         for test in tests {
             let tally = tallies.entry(level_of(&full_name(&test.suite, &test.name)).unwrap_or_default()).or_default();
-            // As it is stored, which also keeps a guest's absurd figure from overflowing the sums.
-            tally.milliseconds += i64::from(u32::try_from(test.duration.as_millis()).unwrap_or(u32::MAX));
+            tally.milliseconds += i64::from(test.milliseconds());
             match test.outcome {
                 Outcome::Skipped => tally.skipped += 1,
                 Outcome::Passed => {
