@@ -39,7 +39,7 @@ struct State {
     expected: Vec<(String, Oid)>,
     rechecks: u32,
     requests: Vec<Request>,
-    /// The requests that webhooks have called closed since the last look.
+    /// The requests that webhooks have called closed, until their runs are withdrawn.
     closed: Vec<u64>,
     /// By job, what is wrong with its filters.
     unmatched: BTreeMap<String, String>,
@@ -118,12 +118,17 @@ impl Watcher {
             let mut state = self.state.lock();
             // For a tag, a webhook names the tag's own object.
             state.expected.retain(|(name, id)| listing.get(name).is_none_or(|at| at != id && !name.starts_with(TAGS)));
-            let closed = std::mem::take(&mut state.closed);
-            (state.jobs.clone(), state.requests.clone(), closed, hasher.hash_one((&listing, state.revision)))
+            (
+                state.jobs.clone(),
+                state.requests.clone(),
+                state.closed.clone(),
+                hasher.hash_one((&listing, state.revision)),
+            )
         };
         let look = Look { runs, copy, listing, told: &told, requests: BTreeMap::new() };
         for number in closed {
             look.withdraw(number).await?;
+            self.state.lock().closed.retain(|closed| *closed != number);
         }
         if settled.take() != Some(hash) {
             let repository = self.address.identity();
