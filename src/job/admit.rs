@@ -33,6 +33,17 @@ impl Runs {
         self.job(&job.name).map_or(job.concurrency, |job| job.concurrency)
     }
 
+    /// Fills in what the event left open. The first cell's answer holds for all, and for re-runs.
+    async fn pin(&self, job: &Job, mut cause: Cause) -> Result<Cause> {
+        if let (Some(checkout), None) = (&job.checkout, &cause.commit) {
+            cause.commit = Some(self.resolve(checkout).await?);
+        }
+        if cause.package.is_none() {
+            cause.package = self.packages.newest(job).await?;
+        }
+        Ok(cause)
+    }
+
     /// Why a job's run may not ask for benches yet.
     pub async fn held_up(&self, run: &Run, order: &Order) -> Result<Option<Waiting>> {
         if run.held {

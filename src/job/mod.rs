@@ -14,7 +14,6 @@ mod difference;
 mod drive;
 mod excerpt;
 mod folder;
-mod hooks;
 mod installed;
 mod junit;
 mod log;

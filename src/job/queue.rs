@@ -99,6 +99,16 @@ impl Runs {
         Ok(())
     }
 
+    /// Called in the transaction that queues, approves, starts or finishes a job's run, with the
+    /// run as it is then stored. It holds the store's one writer, so it must write only through `tx`.
+    pub(super) async fn announce(&self, tx: &mut Transaction, run: &Run) -> Result<()> {
+        if run.repeat_of.is_none() {
+            self.post_status(tx, run).await?;
+            self.announce_verdict(tx, run).await?;
+        }
+        Ok(())
+    }
+
     /// Returns the new runs.
     pub(super) async fn commit(self: &Arc<Self>, tx: Transaction, effects: Effects) -> Result<Vec<Run>> {
         tx.commit().await?;

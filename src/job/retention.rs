@@ -63,8 +63,8 @@ impl Runs {
         let (store, settings, now) = (&self.pool.store, &self.pool.settings, Moment::now());
         let unfinished = store.unfinished_runs().await?;
         let mut inherited = HashSet::new();
-        for cause in unfinished.iter().filter_map(|run| run.cause.as_deref()) {
-            for run in serde_json::from_str::<Cause>(cause)?.after.into_iter().flat_map(|upstream| upstream.runs) {
+        for follower in &unfinished {
+            for run in Cause::of(follower)?.and_then(|cause| cause.after).into_iter().flat_map(|after| after.runs) {
                 inherited.extend(self.parts(run).await?);
             }
         }

@@ -165,7 +165,7 @@ impl Attempt<'_> {
                 env: self.secrets.clone(),
                 ..Spec::default()
             },
-            JobAction::Install(names) => runs.install(guest, job, cause, names).await?,
+            JobAction::Install(names) => runs.packages.install(guest, job, cause, names).await?,
             JobAction::Reboot => return Ok(None),
         };
         let written = job.env.clone().into_iter().chain(step.env.clone());

@@ -98,7 +98,8 @@ impl Runs {
         RepoCopy::open(&self.pool.settings, &new.repo)?.blocking(move |copy| copy.log(ends, few)).await
     }
 
-    pub(super) async fn put_commit(&self, guest: &Guest, checkout: &Checkout, commit: &Commit) -> Result<()> {
+    /// Puts the commit's files into the working folder. May be repeated.
+    pub(super) async fn check_out(&self, guest: &Guest, checkout: &Checkout, commit: &Commit) -> Result<()> {
         let (settings, id) = (self.pool.settings.clone(), commit.id.parse()?);
         let submodules = match (checkout.submodules, commit.fork) {
             (false, _) => archive::Submodules::None,

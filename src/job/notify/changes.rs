@@ -31,10 +31,7 @@ pub struct Changes {
 
 impl Runs {
     async fn slots(&self, run: &Run) -> Result<Vec<Slot>> {
-        match run.lease {
-            Some(lease) => Ok(self.pool.lease_by_id(lease).await?.slots),
-            None => Ok(Vec::new()),
-        }
+        Ok(self.lease_of(run).await?.map(|lease| lease.slots).unwrap_or_default())
     }
 
     /// `None` if the last pass is no longer kept.

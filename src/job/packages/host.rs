@@ -36,7 +36,8 @@ impl Host {
             client = client.tls_certs_merge(crate::settings::certificates(ca)?);
         }
         if let Some(proxy) = &access.proxy {
-            client = client.proxy(reqwest::Proxy::all(proxy)?);
+            client =
+                client.proxy(reqwest::Proxy::all(proxy).ok().context("`proxy` under `repositories` is not a URL")?);
         }
         Ok(Host { client: client.build()?, base, access })
     }

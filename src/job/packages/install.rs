@@ -73,7 +73,7 @@ impl Packages {
         Ok(version.map(|version| job::Package { repository: source.to_string(), name: name.clone(), version }))
     }
 
-    /// Brings all that `words` need onto the bench, and returns the process that installs it.
+    /// Brings all that `words` need onto the bench, and returns the process that installs it. May be repeated.
     pub(in crate::job) async fn install(
         &self,
         guest: &Guest,
