@@ -3,11 +3,13 @@
 use std::path::{Component, Path};
 
 use benchyard_agent::files::matcher;
+use globset::{GlobBuilder, GlobSet};
 use serde::{Deserialize, Serialize};
 
 use crate::lab::fields::Field;
 
 pub const MAX_GLOBS: usize = 100;
+const MAX_LENGTH: usize = 1024;
 
 /// `*` stays within a segment and `**` crosses them. One that starts with `!` excludes, the last
 /// match decides, and a list that starts with an exclusion starts from everything.
@@ -37,12 +39,18 @@ impl Patterns {
     }
 
     pub(super) fn read(field: Field<'_>) -> Option<Patterns> {
-        let check = |text: &str| match matcher(text.trim_start_matches('!')) {
-            Ok(_) => Ok(text.to_owned()),
-            Err(error) => Err(format!("`{text}` is not a glob: {}", error.kind())),
-        };
-        globs(field, check).map(Patterns)
+        globs(field, |text| check_glob(text.trim_start_matches('!'), text).map(|()| text.to_owned())).map(Patterns)
     }
+}
+
+/// Every glob passes here before it is used, because [`matcher`] panics on one that is too much for a regex.
+pub(super) fn check_glob(glob: &str, written: &str) -> Result<(), String> {
+    if glob.len() > MAX_LENGTH {
+        return Err(format!("the glob `{written:.40}...` is over {MAX_LENGTH} bytes; split it into several"));
+    }
+    let parsed = GlobBuilder::new(glob).literal_separator(true).build();
+    let parsed = parsed.map_err(|error| format!("`{written}` is not a glob: {}", error.kind()))?;
+    GlobSet::new([parsed]).map(drop).map_err(|_| format!("the glob `{written:.40}...` nests too deeply; flatten it"))
 }
 
 pub(super) fn globs(field: Field<'_>, check: impl Fn(&str) -> Result<String, String>) -> Option<Vec<String>> {
@@ -61,7 +69,7 @@ pub fn tidy_glob(glob: &str) -> Result<String, String> {
     });
     let leaves = || format!("`{glob}` leaves the working folder /work; have the command copy the files into it");
     let tidy = parts.collect::<Option<Vec<_>>>().ok_or_else(leaves)?.join("/");
-    matcher(&tidy).map_err(|error| format!("`{glob}` is not a glob: {}", error.kind()))?;
+    check_glob(&tidy, glob)?;
     Ok(if tidy.is_empty() { "**".into() } else { tidy })
 }
 
@@ -73,6 +81,16 @@ pub fn tidy_test_glob(glob: &str) -> Result<String, String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_glob_that_passes_can_be_compiled() {
+        let nested = |depth| "{a,b".repeat(depth) + &"}".repeat(depth);
+        assert!(tidy_glob(&nested(99)).unwrap_err().contains("nests too deeply"));
+        assert!(tidy_glob(&"?".repeat(1 << 20)).unwrap_err().contains("is over 1024 bytes"));
+        for glob in (75..90).map(nested).chain(["*?".repeat(MAX_LENGTH / 2)]) {
+            assert!(tidy_glob(&glob).is_err() || matcher(&glob).is_ok());
+        }
+    }
 
     #[test]
     fn the_last_match_decides() {
