@@ -11,7 +11,7 @@ use super::library::{Entry, Library, Shelf};
 use super::model::ImageSource;
 use super::recipe::RecipeFile;
 use super::role::RoleFile;
-use super::{Action, Image, Place, PoolSize, Problem, Role, Variant, reads, version};
+use super::{Image, Place, PoolSize, Problem, Role, Variant, reads, version};
 use crate::units::ByteSize;
 
 /// Each role has its own copy of the attributes and the problems of all that it includes.
@@ -127,11 +127,7 @@ pub fn role(
     let Some(image) = image.filter(|_| problems.is_empty()) else {
         return Err(tidy(problems));
     };
-    let mut steps = recipes.order.iter().flat_map(|file| &file.recipe.steps);
-    let values = match steps.any(|step| matches!(step.action, Action::Ansible(_))) {
-        true => version::of_all_attributes(&attributes),
-        false => version::of_attributes(&attributes, paths),
-    };
+    let values = version::of_seen(&attributes, recipes.order.iter().flat_map(|file| &file.recipe.steps), paths);
     Ok(Arc::new(Role {
         name,
         version: version::of_role(file, &image, &recipes.order, &values),

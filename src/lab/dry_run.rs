@@ -22,13 +22,14 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 pub const FACTS: &[&str] = &["arch", "cpus", "hostname", "init", "kernel", "machine", "memory", "os", "os_version"];
 
-/// Unknown facts and undeclared secrets are wrong in any role and under any condition.
+/// Unknown facts and undeclared secrets are wrong in any role and under any condition. `secrets` are sorted.
 pub fn check_reserved(template: &Template, found: &[Read<'_>], secrets: &[String], report: &Report) {
-    for read in found {
+    // Finding a read's place takes as long as the template is.
+    for read in found.iter().take_while(|_| !report.is_full()) {
         let mut parts = read.path.split('.');
         let message = match (parts.next(), parts.next()) {
             (Some("facts"), Some(fact)) if !FACTS.contains(&fact) => yaml::unknown("fact", fact, FACTS),
-            (Some("secrets"), Some(name)) if !secrets.iter().any(|secret| secret == name) => {
+            (Some("secrets"), Some(name)) if secrets.binary_search_by_key(&name, String::as_str).is_err() => {
                 format!("the secret `{name}` is not declared; only a step with `secrets: [{name}]` sees it")
             }
             _ => continue,

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use super::node::{Name, Node, Scalar, Value};
-use super::{Condition, Place, Problem, Template, render};
+use super::{Address, Condition, Place, Problem, Template, render};
 use crate::units::Span;
 use crate::yaml;
 
@@ -25,6 +25,11 @@ impl Report {
             MAX_PROBLEMS => all.push(problem.place.problem("further problems are left out; mend the others first")),
             _ => {}
         }
+    }
+
+    /// Whether further problems would be left out.
+    pub fn is_full(&self) -> bool {
+        self.0.borrow().len() > MAX_PROBLEMS
     }
 
     pub fn into_problems(self) -> Vec<Problem> {
@@ -93,6 +98,17 @@ impl<'a> Field<'a> {
             return self.refuse(format!("`{text}` is not {what}"));
         }
         Some(text)
+    }
+
+    /// The value that goes with the word that is written; `what` is the words' kind.
+    pub fn one_of<T: Copy>(self, what: &str, known: &[(&str, T)]) -> Option<T> {
+        let (text, words): (_, Vec<_>) = (self.text()?, known.iter().map(|(word, _)| *word).collect());
+        let found = known.iter().find(|(word, _)| *word == text).map(|(_, value)| *value);
+        found.or_else(|| self.refuse(yaml::unknown(what, text, &words)))
+    }
+
+    pub fn address(self) -> Option<Address> {
+        Address::parse(self.text()?).map_err(|why| self.complain(format!("`{}` can't be used: {why}", self.key))).ok()
     }
 
     pub fn name(self) -> Option<Name> {

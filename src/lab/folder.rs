@@ -94,6 +94,11 @@ impl<'a> Folder<'a> {
         Self { roots, verbatim: HashMap::new(), tree: None }
     }
 
+    /// See [`Files::spend`].
+    pub fn spend(&self, bytes: u64) -> Result<(), String> {
+        self.roots[0].files.spend(bytes)
+    }
+
     pub fn file(&mut self, source: Field<'_>) -> Option<Content> {
         let (root, path) = self.resolve("files/", source)?;
         if let Some(content) = self.verbatim.get(&path) {

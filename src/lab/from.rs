@@ -1,6 +1,5 @@
 //! A recipe's `from`: a folder of another repository, at a pinned commit.
 
-use super::Address;
 use super::fields::Field;
 use super::folder::{self, Miss, Root};
 use super::library::yaml_stem;
@@ -26,10 +25,7 @@ impl Origin {
         }
         let fields = from.map(KEYS)?;
         let required = |key, mend| fields.get(key).or_else(|| fields.lacks(&format!("`from` needs `{key}`: {mend}")));
-        let address = required("git", "the repository's URL").and_then(|git| {
-            let parsed = Address::parse(git.text()?);
-            parsed.map_err(|why| git.complain(format!("`git` is not a usable URL: {why}"))).ok()
-        });
+        let address = required("git", "the repository's URL").and_then(Field::address);
         let commit = required("commit", "the 40 hex digits that `git ls-remote URL` prints").and_then(commit);
         let path = fields.get("path").map_or(Some(String::new()), |path| {
             let outside = || path.refuse("`path` is outside the repository; start at its top, without a `/` first");

@@ -36,6 +36,7 @@ mod source;
 mod step;
 #[cfg(test)]
 mod tests;
+mod tree;
 mod variant;
 mod version;
 
@@ -48,9 +49,10 @@ pub use init::init;
 pub use job::*;
 pub use mirror::{Mirror, Resolved};
 pub use model::*;
-pub use playbook::{Playbook, Tree, Variable};
+pub use playbook::{Playbook, Variable};
 pub use prefix::Prefix;
 pub use remote::Remote;
 pub use render::{Scope, is_plain};
 pub use schema::schemas;
+pub use tree::Tree;
 pub use variant::Variant;

@@ -58,11 +58,7 @@ impl Role {
         let found = steps.iter().flat_map(|step| reads::of_step(step)).flat_map(|(_, found)| found);
         let paths: BTreeSet<_> = found.map(|read| read.path).collect();
         let sees_name = paths.iter().any(|path| *path == "facts" || path.starts_with("facts.hostname"));
-        let values = match steps.iter().any(|step| matches!(step.action, Action::Ansible(_))) {
-            true => version::of_all_attributes(&self.attributes),
-            false => version::of_attributes(&self.attributes, paths),
-        };
-        (values, sees_name.then_some(self.name.as_str()))
+        (version::of_seen(&self.attributes, steps.iter().copied(), paths), sees_name.then_some(self.name.as_str()))
     }
 
     /// A restart follows the service's last declaration, even one that is no part of the prefix.

@@ -8,7 +8,6 @@ use super::library::is_name;
 use super::node::Name;
 use super::{Network, PoolSize, Size, Template};
 use crate::units::{ByteSize, Span};
-use crate::yaml;
 
 pub const KEYS: &[&str] = &[
     "description",
@@ -33,6 +32,7 @@ pub const POOL_KEYS: &[&str] = &["warm", "max", "remember"];
 const DEFAULT_SIZE: Size = Size { cpus: 1, memory: 1 << 30, disk: 10 << 30 };
 const DEFAULT_POOL: PoolSize = PoolSize { warm: 0, auto: None, max: None };
 const MAX_POOL: u32 = 100_000;
+const NETWORKS: [(&str, Network); 2] = [("outbound", Network::Outbound), ("none", Network::None)];
 
 /// A role as written, before anything that it names is looked up.
 pub struct RoleFile {
@@ -72,7 +72,7 @@ pub fn read(root: Field<'_>) -> Option<RoleFile> {
             item.text_that(is_name, what).map(str::to_owned)
         }),
         size: fields.read("size", |field| field.map(SIZE_KEYS)).map_or(DEFAULT_SIZE, size),
-        network: fields.read("network", network).unwrap_or(Network::Outbound),
+        network: fields.read("network", |field| field.one_of("network", &NETWORKS)).unwrap_or(Network::Outbound),
         ready: fields.read("ready", Field::template),
         ready_timeout: timeout("ready_timeout", 2),
         boot_timeout: timeout("boot_timeout", 5),
@@ -89,14 +89,6 @@ fn size(fields: Fields<'_>) -> Size {
         cpus: fields.read("cpus", |field| field.number(1..=1024)).unwrap_or(DEFAULT_SIZE.cpus),
         memory: bytes("memory").unwrap_or(DEFAULT_SIZE.memory),
         disk: bytes("disk").unwrap_or(DEFAULT_SIZE.disk),
-    }
-}
-
-fn network(field: Field<'_>) -> Option<Network> {
-    match field.text()? {
-        "outbound" => Some(Network::Outbound),
-        "none" => Some(Network::None),
-        other => field.refuse(yaml::unknown("network", other, &["outbound", "none"])),
     }
 }
 

@@ -188,16 +188,22 @@ impl<'a> Files<'a> {
         Err(root.place.problem(message))
     }
 
+    /// Counts bytes that the catalog will hold. The error ends a sentence about what takes them.
+    pub fn spend(&self, bytes: u64) -> Result<(), String> {
+        let left = self.left.get().checked_sub(bytes);
+        self.left.set(left.ok_or_else(|| format!("takes the lab's files beyond {}", ByteSize(MAX_TOTAL)))?);
+        Ok(())
+    }
+
     /// The error ends a sentence about the file.
     pub fn read(&self, file: &str, limit: u64) -> Result<Vec<u8>, String> {
         let unreadable = |error| format!("can't be read: {error:#}");
-        let too_much = |what, limit| format!("{what} {}; download large files in a `run` step", ByteSize(limit));
+        let too_much = |why| format!("{why}; download large files in a `run` step");
         let size = self.source.size(file).map_err(unreadable)?;
         if size > limit {
-            return Err(too_much("is larger than", limit));
+            return Err(too_much(format!("is larger than {}", ByteSize(limit))));
         }
-        let left = self.left.get().checked_sub(size);
-        self.left.set(left.ok_or_else(|| too_much("takes the lab's files beyond", MAX_TOTAL))?);
+        self.spend(size).map_err(too_much)?;
         self.source.read(file).map_err(unreadable)
     }
 }

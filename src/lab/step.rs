@@ -84,7 +84,11 @@ pub fn read(item: Field<'_>, folder: &mut Folder<'_>) -> Option<Vec<Step>> {
     if fields.has("when") && common.when.is_none() {
         return None;
     }
-    Some(actions?.into_iter().map(|action| Step { action, ..common.clone() }).collect())
+    let actions = actions?;
+    // Each further service has its own copy of the step's other keys.
+    let copies = actions.len().saturating_sub(1) as u64 * (item.node.weight() - main.node.weight());
+    folder.spend(copies).map_err(|why| main.complain(format!("the step {why}; restart fewer services in it"))).ok()?;
+    Some(actions.into_iter().map(|action| Step { action, ..common.clone() }).collect())
 }
 
 fn action_key(fields: Fields<'_>) -> Option<Field<'_>> {
@@ -100,6 +104,7 @@ fn action_key(fields: Fields<'_>) -> Option<Field<'_>> {
             other.key
         ));
     }
+    let guarded = ["creates", "only_if", "unless"].iter().any(|key| fields.has(key));
     for (place, Field { key, report, .. }) in fields.iter() {
         let owners = ACTIONS.iter().filter(|(_, keys)| keys.contains(&key));
         let owners: Vec<_> = owners.map(|(owner, _)| *owner).collect();
@@ -111,7 +116,6 @@ fn action_key(fields: Fields<'_>) -> Option<Field<'_>> {
                 )),
             );
         }
-        let guarded = ["creates", "only_if", "unless"].iter().any(|key| fields.has(key));
         if key == "user" && own.contains(&"owner") && !guarded {
             let message = "`user` says who runs commands, and here are none; did you mean `owner`?";
             report.add(place.problem(message));

@@ -1,12 +1,14 @@
 //! A role's version. Whatever changes these hashes rebuilds every snapshot of every installation.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use super::attributes::{self, Attributes};
 use super::recipe::RecipeFile;
 use super::role::RoleFile;
-use super::{ContainerImage, Download, Image, ImageSource, Step};
+use super::{Action, ContainerImage, Download, Image, ImageSource, Step};
 
 pub type Hash = [u8; 32];
 
@@ -35,9 +37,13 @@ pub fn of_attributes<'a>(attributes: &Attributes, paths: impl IntoIterator<Item 
     hash(&found.collect::<Vec<_>>())
 }
 
-/// A playbook is given every attribute, and there is no telling which it reads.
-pub fn of_all_attributes(attributes: &Attributes) -> Hash {
-    hash(attributes)
+/// The values that steps can see, whose templates read these paths. A playbook is given every
+/// attribute, and there is no telling which it reads.
+pub fn of_seen<'a>(attributes: &Attributes, steps: impl IntoIterator<Item = &'a Step>, paths: BTreeSet<&str>) -> Hash {
+    match steps.into_iter().any(|step| matches!(step.action, Action::Ansible(_))) {
+        true => hash(attributes),
+        false => of_attributes(attributes, paths),
+    }
 }
 
 /// A file with a checksum is the same file wherever it comes from.

@@ -56,8 +56,7 @@ fn poll(fields: Fields<'_>, minutes: u64) -> Span {
 }
 
 fn repo(fields: Fields<'_>) -> Option<Address> {
-    let field = fields.get("repo").or_else(|| fields.lacks("name the repository with `repo: URL`"))?;
-    Address::parse(field.text()?).map_err(|error| field.complain(format!("`repo` can't be used: {error}"))).ok()
+    fields.get("repo").or_else(|| fields.lacks("name the repository with `repo: URL`"))?.address()
 }
 
 fn push(field: Field<'_>) -> Option<Push> {

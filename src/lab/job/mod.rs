@@ -1,6 +1,7 @@
 //! `jobs/NAME.yaml`: what to do on which role, and on which events. A run keeps a copy of its job.
 
 mod events;
+mod link;
 mod monitor;
 mod patterns;
 mod read;
@@ -9,17 +10,16 @@ mod schedule;
 mod schema;
 mod steps;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::sync::Arc;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::library::Shelf;
-use super::node::Name;
-use super::{Address, Problem, assemble};
+use super::Address;
 use crate::store::Priority;
 use crate::units::Span;
+pub use link::CheckedJob;
+pub(super) use link::{JobFile, link};
 pub use monitor::{Check, Monitor, Rule, Severity};
 pub use patterns::{Patterns, tidy_glob, tidy_test_glob};
 pub(super) use read::read;
@@ -247,56 +247,4 @@ impl JobStep {
 /// `image=debian-12, region=eu`; empty without a matrix.
 pub fn cell_label(cell: &Cell) -> String {
     cell.iter().map(|(axis, value)| format!("{axis}={value}")).collect::<Vec<_>>().join(", ")
-}
-
-pub(super) struct JobFile {
-    job: Arc<Job>,
-    after: Vec<Name>,
-}
-
-pub type CheckedJob = Result<Arc<Job>, Vec<Problem>>;
-
-/// The jobs in circles, and those that they follow: what stays when each job that none follows is taken away.
-fn near_circles(shelf: &Shelf<JobFile>) -> HashSet<&str> {
-    let upstreams = |name: &str| {
-        let file = shelf.entries.get(name).and_then(|entry| entry.value.as_ref());
-        file.into_iter().flat_map(|file| &file.after).map(|name| name.text.as_str())
-    };
-    let mut followers = HashMap::<&str, usize>::new();
-    shelf.names().flat_map(upstreams).for_each(|upstream| *followers.entry(upstream).or_default() += 1);
-    let mut last: Vec<_> = shelf.names().filter(|name| !followers.contains_key(name)).collect();
-    while let Some(name) = last.pop() {
-        for upstream in upstreams(name) {
-            if *followers.entry(upstream).and_modify(|left| *left -= 1).or_default() == 0 {
-                last.push(upstream);
-            }
-        }
-    }
-    followers.into_iter().filter(|(_, left)| *left > 0).map(|(name, _)| name).collect()
-}
-
-/// Checks what jobs say of each other. A job that follows a broken one is not broken by that.
-pub(super) fn link(shelf: &Shelf<JobFile>) -> BTreeMap<String, CheckedJob> {
-    let leads_to = |start: &str, goal: &str| {
-        let (mut open, mut seen) = (vec![start], HashSet::new());
-        while let Some(name) = open.pop() {
-            let file = shelf.entries.get(name).and_then(|entry| entry.value.as_ref()).filter(|_| seen.insert(name));
-            open.extend(file.iter().flat_map(|file| &file.after).map(|name| name.text.as_str()));
-        }
-        seen.contains(goal)
-    };
-    let (suspects, mut jobs) = (near_circles(shelf), BTreeMap::new());
-    for (name, entry) in &shelf.entries {
-        let mut problems = entry.problems.clone();
-        for upstream in entry.value.iter().flat_map(|file| &file.after) {
-            problems.extend(shelf.find(upstream).err());
-            if suspects.contains(name.as_str()) && leads_to(&upstream.text, name) {
-                let circle = format!("`{}` in turn runs after `{name}`, so they would never end", upstream.text);
-                problems.push(upstream.place.problem(format!("{circle}; remove one `after`")));
-            }
-        }
-        let job = entry.value.as_ref().filter(|_| problems.is_empty()).map(|file| file.job.clone());
-        jobs.insert(name.clone(), job.ok_or_else(|| assemble::tidy(problems)));
-    }
-    jobs
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::read::{destination, one_of};
+use super::read::destination;
 use crate::lab::fields::{Field, Fields};
 use crate::units::Span;
 
@@ -102,7 +102,7 @@ fn attended(fields: Fields<'_>, usual: &Rule) -> Rule {
         |key, test: fn(&str) -> bool, what| fields.read(key, |field| field.text_that(test, what)).map(str::to_owned);
     Rule {
         check: usual.check,
-        severity: fields.read("severity", |field| one_of(field, "severity", &SEVERITIES)).unwrap_or(usual.severity),
+        severity: fields.read("severity", |field| field.one_of("severity", &SEVERITIES)).unwrap_or(usual.severity),
         owner: text("owner", is_line, "one line of up to 100 bytes").or(usual.owner.clone()),
         guide: text("guide", is_url, "an http or https URL").or(usual.guide.clone()),
         notify: if fields.has("notify") { fields.list("notify", destination) } else { usual.notify.clone() },

@@ -16,7 +16,6 @@ use crate::lab::library::{Shelf, is_name};
 use crate::lab::role::RoleFile;
 use crate::store::Priority;
 use crate::units::Span;
-use crate::yaml;
 
 pub const KEYS: &[&str] = &[
     "description",
@@ -54,6 +53,8 @@ pub const NOTIFY_KEYS: &[&str] = &["to", "on"];
 const MAX_CELLS: usize = 256;
 const MAX_STEPS: usize = 100;
 const MAX_BENCHES: usize = 64;
+/// Of `parameters`, and of a matrix's axes.
+const MAX_NAMES: usize = 256;
 
 pub fn read(name: &str, root: Field<'_>, roles: &Shelf<RoleFile>, images: &Shelf<Arc<Image>>) -> Option<JobFile> {
     let fields = root.map(KEYS)?;
@@ -93,7 +94,7 @@ pub fn read(name: &str, root: Field<'_>, roles: &Shelf<RoleFile>, images: &Shelf
         shards: fields.read("shards", |field| field.number(1..=MAX_SHARDS)),
         test_files: fields.read("test_files", |field| globs(field, tidy_test_glob)).unwrap_or_default(),
         keep: fields.read("keep", keep),
-        priority: fields.read("priority", |field| one_of(field, "priority", &priorities)).unwrap_or_default(),
+        priority: fields.read("priority", |field| field.one_of("priority", &priorities)).unwrap_or_default(),
         concurrency: fields.read("concurrency", |field| field.number(1..=100_000)),
         notify: fields.list("notify", notify),
         levels: reliability::levels(fields),
@@ -108,12 +109,6 @@ pub fn read(name: &str, root: Field<'_>, roles: &Shelf<RoleFile>, images: &Shelf
     Some(JobFile { job: Arc::new(job), after })
 }
 
-pub fn one_of<T: Copy>(field: Field<'_>, what: &str, known: &[(&str, T)]) -> Option<T> {
-    let (text, words): (_, Vec<_>) = (field.text()?, known.iter().map(|(word, _)| *word).collect());
-    let found = known.iter().find(|(word, _)| *word == text).map(|(_, value)| *value);
-    found.or_else(|| field.refuse(yaml::unknown(what, text, &words)))
-}
-
 /// The name of something on a shelf.
 fn named<T>(field: Field<'_>, shelf: &Shelf<T>) -> Option<String> {
     let name = field.name()?;
@@ -123,9 +118,14 @@ fn named<T>(field: Field<'_>, shelf: &Shelf<T>) -> Option<String> {
 
 /// The entries of a map whose keys become parts of variables' or hosts' names.
 fn named_entries<'a>(field: Field<'a>) -> Vec<Field<'a>> {
+    let Some(map) = field.open_map() else { return Vec::new() };
+    if map.iter().count() > MAX_NAMES {
+        field.complain(format!("`{}` takes at most {MAX_NAMES} names; remove some", field.key));
+        return Vec::new();
+    }
     let mut entries = Vec::<Field>::new();
     let spelling = |field: &Field| field.key.to_ascii_uppercase().replace('-', "_");
-    for (place, entry) in field.open_map().into_iter().flat_map(Fields::iter) {
+    for (place, entry) in map.iter() {
         let why = match entries.iter().find(|other| spelling(other) == spelling(&entry)) {
             _ if !is_name(entry.key) || !is_variable(&spelling(&entry)) => {
                 "is not a name; use up to 64 letters, digits, `_` and `-`, and a letter first".into()
@@ -155,6 +155,7 @@ fn benches(fields: Fields<'_>, roles: &Shelf<RoleFile>, in_matrix: bool) -> Vec<
     fields.get("role").inspect(|role| role.complain("write `role` or `benches`, not both"));
     if several.open_map().is_some_and(|map| !(1..=MAX_BENCHES).contains(&map.iter().count())) {
         several.complain(format!("`benches` takes 1 to {MAX_BENCHES} entries of `NAME: ROLE`"));
+        return Vec::new();
     }
     named_entries(several).into_iter().map(|entry| bench(entry.key, Some(entry))).collect()
 }
@@ -208,7 +209,7 @@ fn parameters(field: Field<'_>, starts_itself: bool) -> Option<BTreeMap<String, 
 
 fn keep(field: Field<'_>) -> Option<Keep> {
     let fields = field.map(KEEP_KEYS)?;
-    let always = fields.read("on", |field| one_of(field, "occasion", &[("failure", false), ("always", true)]));
+    let always = fields.read("on", |field| field.one_of("occasion", &[("failure", false), ("always", true)]));
     let span = fields.get("for").or_else(|| fields.lacks("say how long to keep the benches, as in `for: 2h`"))?;
     Some(Keep { always: always.unwrap_or(false), span: Span(span.duration()?) })
 }
@@ -218,7 +219,7 @@ fn notify(field: Field<'_>) -> Option<Notify> {
     let (to, mut on) = match field.is_map() {
         true => {
             let fields = field.map(NOTIFY_KEYS)?;
-            let on = fields.list("on", |field| one_of(field, "occasion", &occasions));
+            let on = fields.list("on", |field| field.one_of("occasion", &occasions));
             (fields.get("to").or_else(|| fields.lacks("say whom to tell with `to: NAME`"))?, on)
         }
         false => (field, Vec::new()),

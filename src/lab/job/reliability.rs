@@ -6,7 +6,7 @@ use globset::{Glob, GlobSet};
 use serde::{Deserialize, Serialize};
 
 use super::Checkout;
-use super::patterns::globs;
+use super::patterns::{check_glob, globs};
 use crate::lab::Address;
 use crate::lab::fields::{Field, Fields};
 use crate::units::Span;
@@ -64,10 +64,7 @@ fn is_level(text: &str) -> bool {
 
 pub fn levels(job: Fields<'_>) -> Levels {
     const WHAT: &str = "a level's name of up to 40 bytes";
-    let check = |text: &str| match Glob::new(text) {
-        Ok(_) => Ok(text.to_owned()),
-        Err(error) => Err(format!("`{text}` is not a glob: {}", error.kind())),
-    };
+    let check = |text: &str| check_glob(text, text).map(|()| text.to_owned());
     let mut patterns = Vec::new();
     for (place, level) in job.read("levels", Field::open_map).into_iter().flat_map(Fields::iter) {
         match patterns.len() {
@@ -96,12 +93,9 @@ pub fn rolling(field: Field<'_>) -> Option<Rolling> {
 pub fn quarantine(field: Field<'_>, checkout: Option<&Checkout>) -> Option<QuarantineRules> {
     let fields = switch(field, QUARANTINE_KEYS)?;
     let get = |key| fields?.get(key);
-    let named = |field: Field<'_>| {
-        Address::parse(field.text()?).map_err(|error| field.complain(format!("`bugs` can't be used: {error}"))).ok()
-    };
     let bugs = match get("bugs") {
         Some(field) if field.is_word("false") => None,
-        Some(field) if !field.is_word("true") => named(field),
+        Some(field) if !field.is_word("true") => field.address(),
         Some(field) if checkout.is_none() => field.refuse("the job checks nothing out; give `bugs` a repository's URL"),
         _ => checkout.map(|checkout| checkout.repo.clone()),
     };

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::events::is_word;
 use super::{JobAction, JobBench, JobStep};
 use crate::lab::fields::Field;
+use crate::lab::step;
 use crate::units::Span;
 use crate::yaml;
 
@@ -15,9 +16,7 @@ pub const KEYS: &[&str] = &["run", "install", "reboot", "name", "on", "timeout",
 const MAX_TEXT: usize = 100 << 10;
 
 pub fn is_variable(text: &str) -> bool {
-    (1..=64).contains(&text.len())
-        && !text.starts_with(|c: char| c.is_ascii_digit())
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+    text.len() <= 64 && step::is_variable(text)
 }
 
 /// Text that a process can be given.

@@ -204,3 +204,28 @@ fn a_name_is_guessed_for_every_role_that_lacks_it_but_only_so_many_names_are() {
     assert_eq!(guessed(|_| "database-servr".into()), 300);
     assert_eq!(guessed(|role| format!("database-server{role}")), 200);
 }
+
+#[test]
+fn a_small_file_cannot_take_much_time_or_memory() {
+    let numbered = |count, each: fn(usize) -> String| (0..count).map(each).collect::<String>();
+    let (services, command) = (numbered(2000, |n| format!("s{n}, ")), "a".repeat(500_000));
+    assert_problems(
+        RECIPE,
+        &format!("steps:\n- restart: [{services}]\n  only_if: {command}"),
+        &["2:12: the step takes the lab's files beyond 512MiB; restart fewer services in it"],
+    );
+
+    let names = numbered(20_000, |n| format!("k{n}: web, "));
+    for (key, cause) in [
+        ("role: web\nmatrix", "3:9: `matrix` takes at most 256 names; remove some"),
+        ("role: web\nparameters", "3:13: `parameters` takes at most 256 names; remove some"),
+        ("benches", "2:10: `benches` takes 1 to 64 entries of `NAME: ROLE`"),
+    ] {
+        assert_problems("jobs/j.yaml", &format!("steps: [run: a]\n{key}: {{ {names} }}"), &[cause]);
+    }
+
+    let unknown_facts = format!("steps: [run: 'a {}']", "{{facts.x}}".repeat(20_000));
+    for recipe in [format!("steps: [{{ run: a, {names} }}]"), unknown_facts] {
+        assert_eq!(catalog(&[(RECIPE, &recipe)]).problems().len(), 101);
+    }
+}
