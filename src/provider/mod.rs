@@ -289,8 +289,10 @@ pub trait Provider: Send + Sync {
 
     async fn remove(&self, part: &Part) -> Result<()>;
 
-    /// Removes the empty place where parts were kept.
-    async fn close(&self) -> Result<()>;
+    /// Removes the empty place where parts were kept, if there is one.
+    async fn close(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// What every provider is given.

@@ -18,8 +18,9 @@ const EVERYWHERE: &str = "systemd,systemd-sysv,dbus,procps,iproute2,ca-certifica
 const IN_VMS: &str = "udev,linux-image-cloud-amd64,initramfs-tools,zstd,grub-pc-bin,grub-common,fdisk,e2fsprogs";
 const DEADLINE: Duration = Duration::from_secs(3600);
 
-pub struct Recipe {
-    /// The script's: kind, suite, packages, then the sources.
+/// `bootstrap.sh` with its arguments for one image.
+pub struct Script {
+    /// Kind, suite, packages, then the sources.
     arguments: Vec<String>,
     proxy: Option<String>,
 }
@@ -42,13 +43,13 @@ pub async fn check(kind: MachineKind) -> Result<()> {
     program::output(&mut script(&[kind.word().into()]), b"").await.map(drop)
 }
 
-impl Recipe {
-    pub fn new(spec: &Bootstrap, kind: MachineKind, settings: &settings::Images) -> Recipe {
+impl Script {
+    pub fn new(spec: &Bootstrap, kind: MachineKind, settings: &settings::Images) -> Script {
         let own = [EVERYWHERE].into_iter().chain((kind == MachineKind::Vm).then_some(IN_VMS));
         let packages = own.chain(spec.packages.iter().map(String::as_str)).collect::<Vec<_>>().join(",");
         let sources = settings.debian_sources.iter().map(|source| source.replace("{suite}", &spec.debian));
         let arguments = [kind.word().into(), spec.debian.clone(), packages].into_iter().chain(sources).collect();
-        Recipe { arguments, proxy: settings.proxy.clone() }
+        Script { arguments, proxy: settings.proxy.clone() }
     }
 
     pub fn key(&self) -> String {

@@ -89,11 +89,11 @@ impl Images {
         kind: MachineKind,
         progress: &Progress,
     ) -> Result<ImageFile> {
-        let recipe = bootstrap::Recipe::new(spec, kind, &self.settings);
-        let entry = format!("debian-{}-{}-{}", spec.debian, kind.word(), short_hash(recipe.key()));
+        let script = bootstrap::Script::new(spec, kind, &self.settings);
+        let entry = format!("debian-{}-{}-{}", spec.debian, kind.word(), short_hash(script.key()));
         let told = progress.clone();
         self.cached(entry, progress, move |file| async move {
-            recipe.build(&file, &told).await?;
+            script.build(&file, &told).await?;
             digest(&file).await
         })
         .await

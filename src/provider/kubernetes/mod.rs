@@ -330,8 +330,4 @@ impl Provider for Kubernetes {
             _ => self.delete::<ConfigMap>(&part.name).await,
         }
     }
-
-    async fn close(&self) -> Result<()> {
-        Ok(())
-    }
 }

@@ -147,6 +147,10 @@ impl Inner {
         self.domain_on(&self.control, bench)
     }
 
+    fn running(&self, bench: BenchId) -> Result<Domain> {
+        self.domain(bench)?.context("the VM has stopped")
+    }
+
     fn domain_on(&self, connection: &Connection, bench: BenchId) -> Result<Option<Domain>> {
         let found = absent_is_fine(connection.get()?.lookup_domain_by_name(&self.context.machine_name(bench)))?;
         Ok(found.filter(|domain| !self.ghosts.has(domain)))
@@ -219,7 +223,7 @@ impl Inner {
 
     fn freeze(&self, machine: &Machine, host: &Host) -> Result<Origin> {
         let snapshot = machine.becomes.context("the machine was not made to be frozen")?;
-        let domain = self.domain(machine.bench)?.context("the VM has stopped")?;
+        let domain = self.running(machine.bench)?;
         let mut origin = machine.origin.clone();
         let mut boot: Boot = serde_json::from_value(origin.detail)?;
         boot.add_overlay(machine);
@@ -346,7 +350,7 @@ impl Provider for Libvirt {
     }
 
     async fn resume(&self, bench: BenchId) -> Result<()> {
-        self.call(move |inner| resume(&inner.domain(bench)?.context("the VM has stopped")?)).await
+        self.call(move |inner| resume(&inner.running(bench)?)).await
     }
 
     async fn connect(&self, bench: BenchId) -> Result<Channel> {
@@ -356,7 +360,7 @@ impl Provider for Libvirt {
             let connect = Connection::new(&inner.control.uri).get()?;
             let channel = channel::open(connect, &inner.context.machine_name(bench))?;
             if inner.gates.needs_attendant(bench) {
-                let domain = inner.domain(bench)?.context("the VM has stopped")?;
+                let domain = inner.running(bench)?;
                 inner.gates.take_over(bench, &domain).context("cannot take over the VM's network")?;
             }
             Ok(channel)
@@ -379,7 +383,7 @@ impl Provider for Libvirt {
 
     async fn join(&self, bench: BenchId, group: &Group) -> Result<Joined> {
         let (lease, slot) = (group.lease, group.slot_of(bench)?);
-        let plug = move |inner: &Inner| peers::plug(&inner.domain(bench)?.context("the VM has stopped")?, lease, slot);
+        let plug = move |inner: &Inner| peers::plug(&inner.running(bench)?, lease, slot);
         Ok(group.by_slot(Some(self.call(plug).await?)))
     }
 

@@ -281,8 +281,4 @@ impl Provider for Podman {
     async fn remove(&self, part: &Part) -> Result<()> {
         podman(&["rmi", "--ignore", &self.reference(&part.name)]).await.map(drop)
     }
-
-    async fn close(&self) -> Result<()> {
-        Ok(())
-    }
 }

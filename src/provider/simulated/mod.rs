@@ -135,8 +135,4 @@ impl Provider for Simulated {
         self.parts.lock().remove(&self.part_name(&part.name));
         Ok(())
     }
-
-    async fn close(&self) -> Result<()> {
-        Ok(())
-    }
 }
