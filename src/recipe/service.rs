@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail, ensure};
 use benchyard_agent::protocol::{Access, Io, Spec};
 
 use super::Outcome;
@@ -35,7 +35,8 @@ ensure)
     if is UnitFileState=disabled; then act enable --quiet; fi
     act start ;;
 resume)
-    { is ActiveState=active || ! is UnitFileState=enabled && ! is UnitFileState=static; } && unchanged
+    is ActiveState=active && unchanged
+    is UnitFileState=enabled || is UnitFileState=static || unchanged
     act start ;;
 restart)
     # Or several restarts in a row would trip the start limit.
@@ -145,17 +146,12 @@ impl Service<'_> {
     }
 
     async fn unit(&self) -> Result<Unit> {
-        let guest = self.shell.guest;
-        let mut text = None;
         for path in unit::paths(&self.name) {
-            if text.is_none() {
-                text = guest.read_text(&path).await?;
+            if let Some(text) = self.shell.guest.read_text(&path).await? {
+                return Unit::parse(&self.name, &text);
             }
         }
-        let text = text.with_context(|| {
-            format!("no init system runs here and there is no unit {}; give the step a `command`", self.name)
-        })?;
-        Unit::parse(&self.name, &text)
+        bail!("no init system runs here and there is no unit {}; give the step a `command`", self.name)
     }
 
     /// Does what systemd would do at a unit's start, and returns what must then keep running.
@@ -169,5 +165,26 @@ impl Service<'_> {
         shell.spec.env.extend(unit.env.clone());
         shell.succeed(&unit.start, &[]).await?;
         Ok(shell.spec_for(&unit.keep, &[]))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn resuming_starts_only_what_is_stopped_and_not_disabled() {
+        let stubs = r#"unchanged() { exit 0; }
+            systemctl() { if [ "$1" = show ]; then echo "$STATE"; else printf %s "$1"; fi; }"#;
+        for (active, file, expected) in [
+            ("active", "enabled", ""),
+            ("active", "static", ""),
+            ("inactive", "disabled", ""),
+            ("inactive", "enabled", "start"),
+            ("inactive", "static", "start"),
+        ] {
+            let mut shell = std::process::Command::new("sh");
+            shell.args(["-ec", &format!("{stubs}{}", super::SYSTEMD), "sh", "resume", "a"]);
+            let output = shell.env("STATE", format!("ActiveState={active}\nUnitFileState={file}")).output().unwrap();
+            assert!(output.status.success() && output.stdout == expected.as_bytes(), "{active} {file}: {output:?}");
+        }
     }
 }

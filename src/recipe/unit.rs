@@ -31,14 +31,19 @@ fn quoted(word: &str) -> String {
     format!("'{}'", word.replace('\'', r"'\''"))
 }
 
+/// Like [`quoted`], but the shell expands each `${NAME}`. `$$` is one dollar sign.
+fn with_variables(word: &str) -> String {
+    let escaped = word.replace('\\', r"\\").replace('"', "\\\"").replace('`', "\\`");
+    let pieces = escaped.split("$$").map(|piece| piece.replace('$', r"\$").replace(r"\${", "${"));
+    format!("\"{}\"", pieces.collect::<Vec<_>>().join(r"\$"))
+}
+
 /// One `Exec` line as a shell command. systemd expands `$NAME` as a word and `${NAME}` anywhere.
 fn command(line: &str) -> Result<String> {
     let bare = line.trim_start_matches(['-', '+', '!', ':']);
     let word = |word: &String| match word.strip_prefix('$') {
         Some(name) if !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') => word.clone(),
-        _ if word.contains("${") => {
-            format!("\"{}\"", word.replace('\\', r"\\").replace('"', "\\\"").replace('`', "\\`"))
-        }
+        _ if word.split("$$").any(|piece| piece.contains("${")) => with_variables(word),
         _ => quoted(&word.replace("$$", "$")),
     };
     let words = shlex::split(bare).with_context(|| format!("the unit's line `{line}` has an open quote"))?;
@@ -132,6 +137,13 @@ mod tests {
             stop: None,
         };
         assert_eq!(Unit::parse("shop@eu", text).unwrap(), expected);
+    }
+
+    #[test]
+    fn only_what_systemd_expands_is_expanded() {
+        let line = command(r"printf '%s|' '$${A}' '${A} $A $$ $${A} $(true) `true` \${A}'").unwrap();
+        let printed = std::process::Command::new("sh").args(["-ec", &line]).env("A", "1").output().unwrap().stdout;
+        assert_eq!(String::from_utf8_lossy(&printed), r"${A}|1 $A $ ${A} $(true) `true` \1|");
     }
 
     #[test]
