@@ -5,6 +5,7 @@ mod attempts;
 mod audit;
 mod oidc;
 mod passwords;
+mod permit;
 mod tokens;
 
 use std::sync::Arc;
@@ -18,6 +19,7 @@ use crate::settings::Settings;
 use crate::store::{Account, Purpose, Store, Token, TokenKind};
 pub use accounts::{AccountChange, AccountWish};
 pub use oidc::Departure;
+pub use permit::{Permit, Withdrawn};
 pub use tokens::{NewToken, TokenWish};
 
 /// The token in the server's data folder, and the account of the first sign-in link.
@@ -58,17 +60,21 @@ fn check_name(field: &'static str, name: &str) -> Result<()> {
     Ok(())
 }
 
+fn wrong_token() -> Refusal {
+    Refusal::Unidentified(
+        "the token is missing or wrong; the first one is in admin.token in the server's data folder".into(),
+    )
+}
+
 impl People {
     pub fn new(store: Store, settings: Arc<Settings>) -> People {
         People { store, settings, attempts: Default::default(), unwritten: Default::default() }
     }
 
-    pub async fn identify(&self, credential: Option<&Credential>) -> Result<Token> {
+    async fn identify(&self, credential: &Credential) -> Result<Token> {
         let refuse = |why: &str| Refusal::Unidentified(why.into());
-        let wrong =
-            || refuse("the token is missing or wrong; the first one is in admin.token in the server's data folder");
-        let mut token = match credential.ok_or_else(wrong)? {
-            Credential::Token(secret) => self.store.token(secret).await?.ok_or_else(wrong)?,
+        let mut token = match credential {
+            Credential::Token(secret) => self.store.token(secret).await?.ok_or_else(wrong_token)?,
             Credential::Pass(secret, purpose) => {
                 let holder = self.store.pass_holder(secret, *purpose).await?;
                 holder.ok_or_else(|| refuse("your session is over; sign in again"))?.into()

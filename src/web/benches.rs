@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use axum::Extension;
 use axum::body::{Body, Bytes};
 use axum::extract::{FromRequestParts, Path, Query, Request, State};
+use axum::http::StatusCode;
 use axum::http::request::Parts;
-use axum::http::{StatusCode, header};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use benchyard_agent::frame;
 use benchyard_agent::protocol::{Io, SPOOL_BYTES, Spec, Window};
 use serde::{Deserialize, Serialize};
@@ -14,10 +15,12 @@ use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
 use super::Need::{Tester, Viewer};
+use super::lasting::Upgrade;
 use super::{App, BYTES, Caller, Error, Json, Noted, Reply, Routes, download};
 use crate::guest::{self, Attachment, Event, Guest};
 use crate::ids::ProcessId;
 use crate::job::{WORK, check_command};
+use crate::people::Permit;
 use crate::pool::BenchStatus;
 use crate::units::Span;
 
@@ -66,7 +69,8 @@ impl From<Terminal> for Window {
 #[into_params(parameter_in = Path)]
 pub(super) struct ProcessPath {
     /// A leased bench's id or name.
-    pub bench: String,
+    #[expect(dead_code, reason = "it describes the path, and `OnBench` reads it")]
+    bench: String,
     /// Chosen by the client: `p-` and twelve digits.
     pub process: ProcessId,
 }
@@ -196,23 +200,20 @@ async fn resize_terminal(
 async fn connect_port(
     State(app): State<App>,
     OnBench(guest): OnBench,
+    Extension(permit): Extension<Permit>,
     Path((_, port)): Path<(String, u16)>,
     request: Request,
 ) -> Reply<Response> {
-    if request.headers().get(header::UPGRADE).is_none_or(|to| to != "tcp") {
-        return Err(Error::new(StatusCode::UPGRADE_REQUIRED, "send `Connection: upgrade` and `Upgrade: tcp`"));
-    }
+    let upgrade = Upgrade::to("tcp", request)?;
     let mut inside = guest.connect(port).await?;
-    app.pool.spawn(async move {
-        let Ok(outside) = hyper::upgrade::on(request).await else { return };
-        let mut outside = hyper_util::rt::TokioIo::new(outside);
+    Ok(upgrade.accept(&app, async move |mut outside| {
         // Either side may leave at any time; the other then sees its connection end.
         let joined = tokio::io::copy_bidirectional_with_sizes(&mut outside, &mut inside, frame::CHUNK, frame::CHUNK);
         tokio::select! {
             biased;
+            _ = permit.withdrawn() => {}
             _ = joined => {}
             () = guest.closed() => {}
         }
-    });
-    Ok((StatusCode::SWITCHING_PROTOCOLS, [(header::CONNECTION, "upgrade"), (header::UPGRADE, "tcp")]).into_response())
+    }))
 }

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use axum::extract::{FromRequestParts, RawPathParams, Request};
+use axum::extract::{FromRequestParts, RawPathParams, Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::middleware::{Next, from_fn, from_fn_with_state};
@@ -15,10 +15,11 @@ use parking_lot::Mutex;
 use utoipa::openapi::extensions::ExtensionsBuilder;
 use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouter};
 
+use super::lasting::while_permitted;
 use super::visitor::{Visitor, header};
 use super::{App, Reply, pages};
 use crate::moment::Moment;
-use crate::people::Credential;
+use crate::people::{Credential, Permit};
 use crate::pool::Refusal;
 use crate::store::{Access, AuditEntry, Purpose, Token, TokenKind};
 
@@ -208,29 +209,24 @@ async fn admit(app: &App, need: Need, request: &mut Parts, note: &Note) -> Reply
     let visitor = Visitor::from_request_parts(request, app).await?;
     note.0.lock().address = visitor.address.to_string();
     let credential = credential(&visitor, request);
+    let by_cookie = matches!(credential, Some(Credential::Pass(..)));
     if need != Need::Anyone {
-        let caller = app.people.identify(credential.as_ref()).await?;
+        let (caller, permit) = app.people.admit(credential).await?;
         note.by(&caller.user);
         if caller.kind != TokenKind::Session {
             note.0.lock().token = caller.name.clone();
         }
         request.extensions.insert(caller.clone());
+        request.extensions.insert(permit);
         need.check(&caller)?;
     }
-    if matches!(credential, Some(Credential::Pass(..)))
-        || need == Need::Anyone && request.headers.contains_key(header::ORIGIN)
-    {
+    if by_cookie || need == Need::Anyone && request.headers.contains_key(header::ORIGIN) {
         check_origin(app, &visitor, request)?;
     }
-    credential.map(|credential| request.extensions.insert(credential));
     Ok(())
 }
 
-async fn guard(
-    axum::extract::State((app, rule)): axum::extract::State<(App, Arc<Rule>)>,
-    request: Request,
-    next: Next,
-) -> Reply<Response> {
+async fn guard(State((app, rule)): State<(App, Arc<Rule>)>, request: Request, next: Next) -> Reply<Response> {
     let (note, (mut request, body)) = (Note::default(), request.into_parts());
     if rule.action.is_some()
         && let Ok(named) = RawPathParams::from_request_parts(&mut request, &app).await
@@ -243,7 +239,11 @@ async fn guard(
     // A task of its own: a client that hangs up must not stop a handler between its write and what follows.
     let answer = async move {
         let response = match admitted {
-            Ok(()) => next.run(Request::from_parts(request, body)).await,
+            Ok(()) => {
+                let permit = request.extensions.get::<Permit>().cloned();
+                let permitted = |body| while_permitted(body, permit.as_ref());
+                next.run(Request::from_parts(request, permitted(body))).await.map(permitted)
+            }
             Err(refusal) => refusal.into_response(),
         };
         let entry = std::mem::take(&mut *note.0.lock());

@@ -10,6 +10,7 @@ mod error;
 pub mod files;
 mod guard;
 pub mod jobs;
+mod lasting;
 pub mod leases;
 mod listen;
 mod metrics;

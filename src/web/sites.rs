@@ -14,6 +14,7 @@ use hyper_util::rt::TokioIo;
 use reqwest::Url;
 use serde::Deserialize;
 
+use super::lasting::while_permitted;
 use super::visitor::{Visitor, header};
 use super::{App, Caller, Need, Noted, Reply, Routes, TEXT, download, error};
 use crate::guest::Guest;
@@ -111,7 +112,8 @@ async fn pass_on(app: &App, bench: BenchId, port: u16, request: Request) -> Repl
         return Ok(([visitor.set_cookie(COOKIE, &pass, LIFETIME)], Redirect::to("/")).into_response());
     }
     let pass = Credential::Pass(visitor.cookie(COOKIE).ok_or_else(closed)?, Purpose::Site(bench));
-    let caller = app.people.identify(Some(&pass)).await.map_err(|_| closed())?;
+    let admitted = app.people.admit(Some(pass)).await;
+    let (caller, permit) = admitted.map_err(|error| if error.is::<Refusal>() { closed().into() } else { error })?;
     Need::Tester.check(&caller)?;
     // Other benches are neighbours, whose pages the browser would send this cookie for.
     let is_own = |origin| {
@@ -135,16 +137,20 @@ async fn pass_on(app: &App, bench: BenchId, port: u16, request: Request) -> Repl
         theirs => head.headers.insert(header::COOKIE, theirs),
     };
     head.headers.insert("x-forwarded-proto", HeaderValue::from_str(visitor.origin.scheme())?);
-    let mut request = Request::from_parts(head, body);
+    let mut request = Request::from_parts(head, while_permitted(body, Some(&permit)));
     let outside = hyper::upgrade::on(&mut request);
 
     let mut response = ask(app, &guest, port, request).await?;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        let inside = hyper::upgrade::on(&mut response);
+        let (inside, withdrawn) = (hyper::upgrade::on(&mut response), permit.clone().withdrawn());
         app.pool.spawn(async move {
             if let (Ok(outside), Ok(inside)) = tokio::join!(outside, inside) {
-                // Either side may leave at any time.
-                _ = tokio::io::copy_bidirectional(&mut TokioIo::new(outside), &mut TokioIo::new(inside)).await;
+                let (mut outside, mut inside) = (TokioIo::new(outside), TokioIo::new(inside));
+                tokio::select! {
+                    // Either side may leave at any time.
+                    _ = tokio::io::copy_bidirectional(&mut outside, &mut inside) => {}
+                    _ = withdrawn => {}
+                }
             }
         });
     }
@@ -158,5 +164,5 @@ async fn pass_on(app: &App, bench: BenchId, port: u16, request: Request) -> Repl
         .cloned()
         .collect();
     reaching.into_iter().for_each(|name| _ = response.headers_mut().remove(name));
-    Ok(response.map(Body::new))
+    Ok(response.map(|body| while_permitted(Body::new(body), Some(&permit))))
 }

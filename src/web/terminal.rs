@@ -7,7 +7,6 @@ use axum::Extension;
 use axum::extract::ws::{CloseFrame, Message, WebSocket, WebSocketUpgrade};
 use axum::extract::{Path, Query, State};
 use axum::response::Response;
-
 use benchyard_agent::protocol::{APPEND, SPOOL_BYTES};
 use futures_util::{SinkExt, StreamExt};
 use serde::Deserialize;
@@ -18,13 +17,13 @@ use utoipa_axum::routes;
 use super::benches::{OnBench, ProcessPath, Terminal};
 use super::{App, Need, Reply, Routes};
 use crate::guest::{self, Event, Guest};
-use crate::people::Credential;
+use crate::people::Permit;
 
 /// How far output may run ahead of the screen, so that Ctrl-C still bites in a flood.
 const AHEAD: u64 = 256 << 10;
 const MAX_MESSAGE: usize = 16 << 10;
-/// Also keeps a proxy from closing a quiet socket.
-const RECHECK: Duration = Duration::from_secs(10);
+/// Keeps a proxy from closing a quiet socket.
+const PING_EVERY: Duration = Duration::from_secs(10);
 /// The close code that says that attaching again at this offset would not help.
 const GONE: u16 = 4410;
 
@@ -57,20 +56,16 @@ enum Signal {
 async fn attach_terminal(
     State(app): State<App>,
     OnBench(guest): OnBench,
-    Extension(credential): Extension<Credential>,
+    Extension(permit): Extension<Permit>,
     Path(at): Path<ProcessPath>,
     Query(position): Query<Position>,
     upgrade: WebSocketUpgrade,
 ) -> Reply<Response> {
     Ok(upgrade.max_message_size(MAX_MESSAGE).max_frame_size(MAX_MESSAGE).on_upgrade(async move |mut socket| {
-        let still_allowed = async || {
-            let caller = app.people.identify(Some(&credential)).await?;
-            Need::Tester.check(&caller)?;
-            app.pool.own_lease(&caller, &at.bench).await.map(drop)
-        };
         let process = at.process.to_string();
         let ended = tokio::select! {
-            ended = relay(&mut socket, &guest, &process, position.offset, still_allowed) => ended,
+            ended = relay(&mut socket, &guest, &process, position.offset) => ended,
+            why = permit.withdrawn() => Err(why.into()),
             () = app.pool.stopping() => return,
         };
         let gone = ended.is_err_and(|error| matches!(error.downcast_ref(), Some(guest::Error::Refused(_))));
@@ -81,13 +76,7 @@ async fn attach_terminal(
     }))
 }
 
-async fn relay<F: Future<Output = Result<()>>>(
-    socket: &mut WebSocket,
-    guest: &Guest,
-    process: &str,
-    offset: u64,
-    still_allowed: impl Fn() -> F,
-) -> Result<()> {
+async fn relay(socket: &mut WebSocket, guest: &Guest, process: &str, offset: u64) -> Result<()> {
     let mut output = guest.attach(process, None, offset).await?;
     let (to, mut from) = socket.split();
     let (to, shown, (typed, mut keys)) = (tokio::sync::Mutex::new(to), watch::Sender::new(offset), mpsc::channel(1024));
@@ -127,10 +116,9 @@ async fn relay<F: Future<Output = Result<()>>>(
         }
         Ok(())
     };
-    let watch = async {
+    let ping = async {
         loop {
-            tokio::time::sleep(RECHECK).await;
-            still_allowed().await?;
+            tokio::time::sleep(PING_EVERY).await;
             to.lock().await.send(Message::Ping(Default::default())).await?;
         }
     };
@@ -138,6 +126,6 @@ async fn relay<F: Future<Output = Result<()>>>(
         ended = send => ended,
         ended = receive => ended,
         ended = feed => ended,
-        ended = watch => ended,
+        ended = ping => ended,
     }
 }

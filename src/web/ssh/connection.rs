@@ -13,23 +13,34 @@ use tokio::task::{AbortHandle, JoinSet};
 
 use super::{command, tunnel};
 use crate::guest::Guest;
+use crate::people::Permit;
 
 /// How long a client gets to hear why its connection ends.
 const FAREWELL: Duration = Duration::from_secs(2);
-const CUT_OFF: &str = "benchyard: the lease is over, or the bench stopped or rebooted; `benchyard leases` shows which";
+const CUT_OFF: &str = "the lease is over, or the bench stopped or rebooted; `benchyard leases` shows which";
 
-pub async fn serve(client: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, guest: Guest) -> Result<(), Error> {
+pub async fn serve(
+    client: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    guest: Guest,
+    permit: Permit,
+) -> Result<(), Error> {
     let handler = Connection { guest: guest.clone(), user: String::new(), tasks: JoinSet::new(), commands: [].into() };
+    let mut cut_off = pin!(async {
+        tokio::select! {
+            () = guest.closed() => CUT_OFF.to_owned(),
+            why = permit.withdrawn() => why.to_string(),
+        }
+    });
     let (handle, session) = tokio::select! {
         started = russh::server::start_stream(config().into(), client, handler) => started?,
-        () = guest.closed() => return Ok(()),
+        _ = &mut cut_off => return Ok(()),
     };
     let mut session = pin!(session);
-    tokio::select! {
+    let why = tokio::select! {
         ended = &mut session => return ended,
-        () = guest.closed() => {}
-    }
-    let farewell = handle.disconnect(Disconnect::ByApplication, CUT_OFF.into(), String::new());
+        why = cut_off => why,
+    };
+    let farewell = handle.disconnect(Disconnect::ByApplication, format!("benchyard: {why}"), String::new());
     // A client that doesn't listen is cut off all the same.
     _ = tokio::time::timeout(FAREWELL, async { tokio::join!(farewell, session) }).await;
     Ok(())

@@ -6,14 +6,16 @@ mod command;
 mod connection;
 mod tunnel;
 
+use axum::Extension;
 use axum::extract::{Path, Request, State};
-use axum::http::{StatusCode, header};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use utoipa_axum::routes;
 
 use super::Need::Tester;
 use super::benches::OnBench;
-use super::{App, Error, Reply, Routes};
+use super::lasting::Upgrade;
+use super::{App, Reply, Routes};
+use crate::people::Permit;
 
 pub(super) fn routes(all: Routes) -> Routes {
     all.api(Tester, routes!(connect_ssh))
@@ -27,18 +29,14 @@ pub(super) fn routes(all: Routes) -> Routes {
 async fn connect_ssh(
     State(app): State<App>,
     OnBench(guest): OnBench,
+    Extension(permit): Extension<Permit>,
     Path(bench): Path<String>,
     request: Request,
 ) -> Reply<Response> {
-    if request.headers().get(header::UPGRADE).is_none_or(|to| to != "ssh") {
-        return Err(Error::new(StatusCode::UPGRADE_REQUIRED, "send `Connection: upgrade` and `Upgrade: ssh`"));
-    }
-    app.pool.spawn(async move {
-        let Ok(client) = hyper::upgrade::on(request).await else { return };
+    Ok(Upgrade::to("ssh", request)?.accept(&app, async move |client| {
         // Most clients just hang up, which counts as an error.
-        if let Err(error) = connection::serve(hyper_util::rt::TokioIo::new(client), guest).await {
+        if let Err(error) = connection::serve(client, guest, permit).await {
             tracing::debug!(bench, "an SSH connection ended: {error}");
         }
-    });
-    Ok((StatusCode::SWITCHING_PROTOCOLS, [(header::CONNECTION, "upgrade"), (header::UPGRADE, "ssh")]).into_response())
+    }))
 }
