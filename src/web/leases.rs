@@ -284,6 +284,12 @@ async fn share(
     Ok(Json(view(&app.pool, app.pool.share(&caller, &reference, &user).await?)))
 }
 
+/// Accounts' names are in lower case, but a CI token's user may have any.
+fn as_shared(user: String, shared_with: &[String]) -> String {
+    let lower = user.to_lowercase();
+    if !shared_with.contains(&user) && shared_with.contains(&lower) { lower } else { user }
+}
+
 /// End a share, and close every connection to the lease's benches
 #[utoipa::path(delete, path = "/leases/{lease}/shares/{user}", params(("lease" = String, Path), ("user" = String, Path)), responses((status = OK, body = LeaseView)))]
 async fn unshare(
@@ -291,6 +297,7 @@ async fn unshare(
     caller: Caller,
     Path((reference, user)): Path<(String, String)>,
 ) -> Reply<Json<LeaseView>> {
+    let user = as_shared(user, &app.pool.find_lease(&reference).await?.shared_with);
     Ok(Json(view(&app.pool, app.pool.unshare(&caller, &reference, &user).await?)))
 }
 
@@ -298,4 +305,15 @@ async fn unshare(
 #[utoipa::path(get, path = "/leases/{lease}/steps", params(("lease" = String, Path)), responses((status = OK, body = Vec<BuildStep>)))]
 async fn waiting_steps(State(app): State<App>, Path(reference): Path<String>) -> Reply<Json<Vec<BuildStep>>> {
     Ok(Json(app.pool.waiting_steps(&app.pool.find_lease(&reference).await?)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_share_ends_under_the_spelling_that_made_it() {
+        let shared_with = ["ann", "CI", "ci"].map(String::from);
+        assert_eq!(["Ann", "CI", "Bob"].map(|user| as_shared(user.into(), &shared_with)), ["ann", "CI", "Bob"]);
+    }
 }
