@@ -2,10 +2,13 @@
 
 mod forge;
 mod git;
+mod images;
+mod lab;
 mod notify;
 mod provider;
 mod repositories;
 mod retention;
+mod secret;
 mod servers;
 mod storage;
 mod web;
@@ -15,16 +18,19 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+use reqwest::Url;
 use serde::Deserialize;
 
-use crate::lab::Remote;
 use crate::units::{ByteSize, Span};
 pub use forge::{Forge, ForgeKind, Forges};
+pub use images::{Images, Login};
+pub use lab::Lab;
 pub use notify::{Destination, DestinationKind, Heartbeat, Smtp, SmtpTls};
 pub use provider::{Accelerator, CloneFrom, Provider, ProviderKind, PullPolicy};
 pub use repositories::RepositoryAccess;
 pub use retention::{Limits, Retention, Unused};
+pub use secret::{RoleSecret, Secret};
 pub use storage::Storage;
 pub use web::{Oidc, Tls};
 
@@ -98,85 +104,6 @@ const fn seconds(count: u64) -> Span {
     Span(Duration::from_secs(count))
 }
 
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields, default)]
-pub struct Lab {
-    pub url: String,
-    pub branch: String,
-    poll: Option<Span>,
-    pub username: Option<String>,
-    pub password: Option<Secret>,
-    pub ssh_key: Option<PathBuf>,
-    pub known_hosts: Option<PathBuf>,
-    pub ca: Option<PathBuf>,
-    pub proxy: Option<String>,
-}
-
-impl Default for Lab {
-    fn default() -> Self {
-        Lab {
-            url: "lab".into(),
-            branch: "main".into(),
-            poll: None,
-            username: None,
-            password: None,
-            ssh_key: None,
-            known_hosts: None,
-            ca: None,
-            proxy: None,
-        }
-    }
-}
-
-impl Lab {
-    /// As git decides it: a colon before any slash makes a URL.
-    fn is_path(&self) -> bool {
-        !self.url.split('/').next().is_some_and(|first| first.contains(':'))
-    }
-
-    pub fn remote(&self) -> Result<Remote> {
-        Ok(Remote {
-            url: self.url.clone(),
-            branch: self.branch.clone(),
-            username: self.username.clone(),
-            password: self
-                .password
-                .as_ref()
-                .map(Secret::reveal)
-                .transpose()
-                .context("cannot get the lab's password")?,
-            ssh_key: self.ssh_key.clone(),
-            known_hosts: self.known_hosts.clone(),
-            ca: self.ca.clone(),
-            proxy: self.proxy.clone(),
-        })
-    }
-
-    pub fn poll(&self) -> Duration {
-        self.poll.unwrap_or(seconds(if self.is_path() { 1 } else { 30 })).0
-    }
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(deny_unknown_fields, default)]
-pub struct Images {
-    /// Default: `images` in the data folder.
-    pub cache: Option<PathBuf>,
-    /// Mirror URLs or whole `deb` lines, with `{suite}` for the suite. Default: Debian's own.
-    pub debian_sources: Vec<String>,
-    pub ca: Option<PathBuf>,
-    pub proxy: Option<String>,
-    /// By `HOST` or `HOST:PORT`.
-    pub logins: BTreeMap<String, Login>,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Login {
-    pub username: String,
-    pub password: Secret,
-}
-
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Leases {
@@ -233,58 +160,24 @@ impl Default for WebDriver {
     }
 }
 
+fn anchored(folder: &Path, path: &Path) -> PathBuf {
+    folder.join(path).components().collect()
+}
+
+/// The error doesn't repeat the text, which may be a secret.
+fn web_url(text: &str) -> Result<Url> {
+    let url = Url::parse(text.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.context("it is not a URL that starts with https:// or http://")
+}
+
+fn has_login(url: &Url) -> bool {
+    !url.username().is_empty() || url.password().is_some()
+}
+
 /// The certificates in a `ca` of the settings.
 pub fn certificates(ca: &Path) -> Result<Vec<reqwest::Certificate>> {
     let read = || anyhow::Ok(reqwest::Certificate::from_pem_bundle(&std::fs::read(ca)?)?);
     read().with_context(|| format!("cannot read `ca` at {}", ca.display()))
-}
-
-const MAX_SECRET: usize = 1 << 20;
-
-/// Where a secret is; its value never stands in a settings file.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "`{ env: NAME }` or `{ file: PATH }`")]
-pub struct Secret {
-    env: Option<String>,
-    file: Option<PathBuf>,
-}
-
-impl Secret {
-    pub fn reveal(&self) -> Result<String> {
-        match (&self.env, &self.file) {
-            (Some(name), None) => {
-                std::env::var(name).with_context(|| format!("cannot read the server's variable {name}"))
-            }
-            (None, Some(path)) => {
-                let bytes = crate::bounded::file(path, MAX_SECRET)
-                    .with_context(|| format!("cannot read {}", path.display()))?;
-                let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-                // A secret that is read amiss only shows as somebody else's refusal.
-                ensure!(!malformed && !text.contains('\0'), "{} is not UTF-8 text; save it as UTF-8", path.display());
-                // Blank lines at the end are the editor's, but a space may belong to the secret.
-                let (secret, blank) = text.split_at(text.trim_end().len());
-                Ok([secret, blank.split(['\r', '\n']).next().unwrap_or_default()].concat())
-            }
-            _ => bail!("a secret is written `{{ env: NAME }}` or `{{ file: PATH }}`, one of the two"),
-        }
-    }
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct RoleSecret {
-    env: Option<String>,
-    file: Option<PathBuf>,
-    #[serde(default)]
-    roles: Vec<String>,
-    #[serde(default)]
-    jobs: Vec<String>,
-}
-
-impl RoleSecret {
-    pub fn reveal(&self) -> Result<String> {
-        Secret { env: self.env.clone(), file: self.file.clone() }.reveal()
-    }
 }
 
 impl Settings {
@@ -303,25 +196,19 @@ impl Settings {
 
     /// Makes relative paths start at the settings' folder.
     fn anchor(&mut self, folder: &Path) {
-        let anchored = |path: &Path| folder.join(path).components().collect::<PathBuf>();
         self.anchor_notify(folder);
         self.web.anchor(folder);
-        self.data = anchored(&self.data);
+        self.data = anchored(folder, &self.data);
         self.git.anchor(folder);
         self.forges.anchor(folder);
-        if self.lab.is_path() {
-            self.lab.url = anchored(self.lab.url.as_ref()).display().to_string();
-        }
+        self.lab.anchor(folder);
+        self.images.anchor(folder);
         self.repositories.anchor(folder);
         self.storage.iter_mut().for_each(|storage| storage.anchor(folder));
-        let (lab, images) = (&mut self.lab, &mut self.images);
-        let paths = [&mut lab.ssh_key, &mut lab.known_hosts, &mut lab.ca, &mut images.cache, &mut images.ca]
-            .into_iter()
-            .chain(lab.password.iter_mut().chain(&mut self.database_password).map(|secret| &mut secret.file))
-            .chain(images.logins.values_mut().map(|login| &mut login.password.file))
+        let paths = (self.database_password.iter_mut().map(|secret| &mut secret.file))
             .chain(self.secrets.values_mut().map(|secret| &mut secret.file))
             .chain(self.providers.values_mut().flat_map(|provider| [&mut provider.storage, &mut provider.kubeconfig]));
-        paths.flatten().for_each(|path| *path = anchored(path));
+        paths.flatten().for_each(|path| *path = anchored(folder, path));
     }
 
     fn validate(&self) -> Result<()> {
@@ -342,37 +229,7 @@ impl Settings {
         }
         self.repositories.validate()?;
         self.storage.iter().try_for_each(|storage| storage.validate(&self.data))?;
-        for source in &self.images.debian_sources {
-            let has_login = source
-                .split_whitespace()
-                .filter_map(|word| reqwest::Url::parse(word).ok())
-                .any(|url| !url.username().is_empty());
-            ensure!(
-                !has_login,
-                "`images.debian_sources` holds a login, which every bench could read in its sources.list"
-            );
-        }
-        Ok(())
-    }
-
-    /// The value of a secret that a step of `role` names.
-    pub fn secret_for(&self, role: &str, name: &str) -> Result<String> {
-        self.granted(name, "role", role, |secret| &secret.roles)
-    }
-
-    pub fn secret_for_job(&self, job: &str, name: &str) -> Result<String> {
-        self.granted(name, "job", job, |secret| &secret.jobs)
-    }
-
-    fn granted(&self, name: &str, kind: &str, to: &str, allowed: fn(&RoleSecret) -> &Vec<String>) -> Result<String> {
-        let secret = self.secrets.get(name).with_context(|| {
-            format!("the server has no secret {name}; add `{name}: {{ env: {name}, {kind}s: [{to}] }}` under `secrets` in its settings")
-        })?;
-        ensure!(
-            allowed(secret).iter().any(|allowed| allowed == to),
-            "secret {name} is not for {kind} {to}; add the {kind} to its `{kind}s` in the server's settings"
-        );
-        secret.reveal().with_context(|| format!("cannot get secret {name}"))
+        self.images.validate()
     }
 }
 
@@ -380,7 +237,7 @@ impl Settings {
 mod tests {
     use super::*;
 
-    fn load(text: &str) -> (tempfile::TempDir, Result<Settings>) {
+    pub(super) fn load(text: &str) -> (tempfile::TempDir, Result<Settings>) {
         let dir = tempfile::tempdir().unwrap();
         std::fs::write(dir.path().join("benchyard.yaml"), text).unwrap();
         let settings = Settings::load(&dir.path().join("benchyard.yaml"));
@@ -414,34 +271,10 @@ mod tests {
             ("storage: { url: bucket, region: eu }", "takes no other key"),
             ("storage: { url: \"s3://b\", access_key: { env: A } }", "needs both"),
             ("images: { debian_sources: [\"deb http://u:p@h/debian {suite} main\"] }", "holds a login"),
+            ("images: { debian_sources: [\"http://:p@h/debian\"] }", "holds a login"),
         ] {
             let error = format!("{:#}", load(text).1.unwrap_err());
             assert!(error.contains(cause), "{error}");
-        }
-    }
-
-    #[test]
-    fn a_secret_goes_only_to_its_roles() {
-        let (dir, settings) = load("secrets: { KEY: { file: key, roles: [web] } }");
-        std::fs::write(dir.path().join("key"), "\u{feff}hunter2\r\n").unwrap();
-        let settings = settings.unwrap();
-        assert_eq!(settings.secret_for("web", "KEY").unwrap(), "hunter2");
-        assert!(settings.secret_for("db", "KEY").unwrap_err().to_string().contains("not for role db"));
-    }
-
-    #[test]
-    fn a_secret_file_is_read_exactly_or_not_at_all() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        let reveal = |bytes: &[u8]| {
-            std::fs::write(&file, bytes).unwrap();
-            Secret { env: None, file: Some(file.path().into()) }.reveal().map_err(|error| format!("{error:#}"))
-        };
-        assert_eq!(reveal(b"\xff\xfea\0\xe9\0\r\0\n\0").unwrap(), "aé");
-        assert_eq!(reveal(b"a\nb \n  \n").unwrap(), "a\nb ");
-        for (bytes, cause) in
-            [(&b"a\xe9"[..], "not UTF-8"), (b"a\0b\0", "not UTF-8"), (&[b'a'; MAX_SECRET + 1], "than 1MiB")]
-        {
-            assert!(reveal(bytes).unwrap_err().contains(cause));
         }
     }
 

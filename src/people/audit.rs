@@ -31,9 +31,8 @@ impl People {
     pub async fn write_audit(&self) -> Result<()> {
         let _alone = self.unwritten.writing.lock().await;
         let (entries, now) = (self.unwritten.entries.lock().clone(), Moment::now());
-        let oldest = now.micros() - i64::try_from(self.settings.web.audit.0.as_micros())?;
         for batch in entries.chunks(BATCH) {
-            self.store.add_to_audit(batch, Moment::from_micros(oldest)).await?;
+            self.store.add_to_audit(batch, now - self.settings.web.audit.0).await?;
             self.unwritten.entries.lock().drain(..batch.len());
         }
         Ok(())

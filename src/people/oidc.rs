@@ -90,10 +90,7 @@ impl People {
         let http = Http(http.build()?);
         let provider = CoreProviderMetadata::discover_async(IssuerUrl::new(oidc.issuer.clone())?, &http).await?;
         let secret = oidc.client_secret.as_ref().map(|secret| secret.reveal().map(ClientSecret::new)).transpose()?;
-        let back = format!(
-            "{}/sign-in/oidc/back",
-            self.settings.public_url.as_deref().unwrap_or_default().trim_end_matches('/')
-        );
+        let back = self.settings.link("sign-in/oidc/back").context("the settings have no `public_url`")?;
         let client = CoreClient::from_provider_metadata(provider, ClientId::new(oidc.client_id.clone()), secret);
         Ok((client.set_redirect_uri(RedirectUrl::new(back)?), http))
     }

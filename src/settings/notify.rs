@@ -7,7 +7,7 @@ use lettre::message::Mailbox;
 use reqwest::Url;
 use serde::Deserialize;
 
-use super::{Secret, Settings};
+use super::{Secret, Settings, has_login, web_url};
 use crate::ids::RunId;
 use crate::units::Span;
 use crate::yaml::did_you_mean;
@@ -155,16 +155,6 @@ impl Link {
     fn file(&mut self) -> Option<&mut Option<PathBuf>> {
         if let Link::Secret(secret) = self { Some(&mut secret.file) } else { None }
     }
-}
-
-/// The error doesn't repeat the text, which may be a secret.
-pub(super) fn web_url(text: &str) -> Result<Url> {
-    let url = Url::parse(text.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    url.context("it is not a URL that starts with https:// or http://")
-}
-
-fn has_login(url: &Url) -> bool {
-    !url.username().is_empty() || url.password().is_some()
 }
 
 impl Destination {

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use reqwest::Url;
 use serde::Deserialize;
 
-use super::Secret;
+use super::{Secret, has_login, web_url};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(transparent)]
@@ -42,11 +42,8 @@ impl Repositories {
     pub(super) fn validate(&self) -> Result<()> {
         for (prefix, access) in &self.0 {
             let shown = prefix.rsplit('@').next().unwrap_or_default();
-            let is_plain = |url: Url| {
-                matches!(url.scheme(), "http" | "https") && url.username().is_empty() && url.password().is_none()
-            };
             ensure!(
-                Url::parse(prefix).is_ok_and(is_plain),
+                web_url(prefix).is_ok_and(|url| !has_login(&url)),
                 "`{shown}` under `repositories` must start with http:// or https://, and hold no login"
             );
             ensure!(

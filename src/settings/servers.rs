@@ -4,8 +4,7 @@ use anyhow::{Context, Result, ensure};
 use reqwest::Url;
 use serde::Deserialize;
 
-use super::notify::web_url;
-use super::{Provider, ProviderKind, Settings};
+use super::{Provider, ProviderKind, Settings, web_url};
 use crate::store::Postgres;
 
 #[derive(Debug, Default, Deserialize)]

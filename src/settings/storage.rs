@@ -3,10 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use reqwest::Url;
 use serde::Deserialize;
 
-use super::Secret;
+use super::{Secret, anchored, has_login, web_url};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -34,7 +33,7 @@ impl Storage {
     /// Makes relative paths start at the settings' folder.
     pub(super) fn anchor(&mut self, folder: &Path) {
         if !self.url.is_empty() && !self.url.contains("://") {
-            self.url = folder.join(&self.url).components().collect::<PathBuf>().display().to_string();
+            self.url = anchored(folder, self.url.as_ref()).display().to_string();
         }
         let keys = [&mut self.access_key, &mut self.secret_key].into_iter().flatten().map(|key| &mut key.file);
         keys.chain([&mut self.ca]).flatten().for_each(|path| *path = folder.join(&path));
@@ -61,11 +60,8 @@ impl Storage {
         };
         ensure!(is_name(bucket), SHAPE);
         ensure!(self.region.as_deref().is_none_or(is_name), "`storage.region` must be a name such as `eu-central-1`");
-        let is_plain = |url: Url| {
-            matches!(url.scheme(), "http" | "https") && url.username().is_empty() && url.password().is_none()
-        };
         ensure!(
-            self.endpoint.as_ref().is_none_or(|endpoint| Url::parse(endpoint).is_ok_and(is_plain)),
+            self.endpoint.as_ref().is_none_or(|endpoint| web_url(endpoint).is_ok_and(|url| !has_login(&url))),
             "`storage.endpoint` must start with http:// or https://, and hold no login"
         );
         ensure!(

@@ -7,8 +7,7 @@ use ipnet::IpNet;
 use reqwest::Url;
 use serde::{Deserialize, Deserializer, de};
 
-use super::notify::web_url;
-use super::{Secret, Settings, seconds};
+use super::{Secret, Settings, seconds, web_url};
 use crate::units::Span;
 
 #[derive(Debug, Deserialize)]
