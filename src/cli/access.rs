@@ -4,8 +4,7 @@ use anyhow::Result;
 use reqwest::Method;
 
 use super::client::Client;
-use super::look::{or_dash, word};
-use super::screen::{print, print_json, print_table, say};
+use super::screen::{or_dash, print, print_json, print_table, say, word};
 use crate::people::{AccountChange, AccountWish, NewToken, TokenWish};
 use crate::store::{Account, AuditEntry, Holder, Token};
 use crate::web::access::{QuotaView, QuotaWish};

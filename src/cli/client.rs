@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use benchyard_agent::frame::{self, Frame};
 use futures_util::TryStreamExt;
-use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, Upgraded, Url, header};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncBufReadExt;
@@ -43,9 +43,13 @@ struct Stored {
 }
 
 fn login_file() -> Result<PathBuf> {
-    let config =
-        std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".config")));
+    let config = config_folder(std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from), std::env::home_dir());
     Ok(config.context("there is no home folder to keep the login in")?.join("benchyard/login.json"))
+}
+
+/// An empty or relative one would put the token into the current folder, and from there into uploads and commits.
+fn config_folder(named: Option<PathBuf>, home: Option<PathBuf>) -> Option<PathBuf> {
+    named.into_iter().chain(home.map(|home| home.join(".config"))).find(|folder| folder.is_absolute())
 }
 
 fn parse_url(url: &str) -> Result<Url> {
@@ -205,6 +209,14 @@ impl Client {
             .await
     }
 
+    /// A connection that goes on in another protocol.
+    pub async fn upgrade(&self, path: &[&str], protocol: &'static str) -> Result<Upgraded> {
+        let request = self.request(Method::GET, path).version(reqwest::Version::HTTP_11);
+        let request = request.header(header::CONNECTION, "upgrade").header(header::UPGRADE, protocol);
+        let upgraded = self.once(request).await?.upgrade().await;
+        upgraded.context("cannot upgrade the connection; a proxy in front of the server must pass on `Upgrade`")
+    }
+
     /// Frames from `path` until the server ends them, attaching again whenever the stream breaks.
     pub async fn frames(
         &self,
@@ -225,7 +237,7 @@ impl Client {
                 if buffered.is_empty() {
                     return Ok(());
                 }
-                let Ok(frame) = frame::read(&mut stream).await else { break };
+                let Ok(Ok(frame)) = timeout(QUIET, frame::read(&mut stream)).await else { break };
                 (offset, fruitless) = (offset + frame.encoded_len(), 0);
                 each(frame).await?;
             }
@@ -286,5 +298,17 @@ impl Login {
         file.persist(&path)?;
         say(format_args!("logged in to {url}; the token is in {}", path.display()));
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_login_is_never_kept_in_the_current_folder() {
+        for (named, kept) in [("", "/home/qa/.config"), ("config", "/home/qa/.config"), ("/etc/qa", "/etc/qa")] {
+            assert_eq!(config_folder(Some(named.into()), Some("/home/qa".into())), Some(kept.into()));
+        }
     }
 }

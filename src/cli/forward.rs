@@ -2,17 +2,17 @@
 
 use std::io;
 use std::net::Ipv4Addr;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use benchyard_agent::frame::CHUNK;
 use bytes::Bytes;
 use futures_util::StreamExt;
-use reqwest::{Method, header};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::client::Client;
-use super::screen::{print, say};
+use super::screen::{print, say, word};
 use crate::store::LeaseState;
 use crate::web::LOCAL_HOST;
 use crate::web::leases::LeaseView;
@@ -43,18 +43,27 @@ impl Forward {
             tokio::spawn(accept(client.clone(), self.bench.clone(), listener, remote));
         }
         while lease.state == LeaseState::Active {
-            tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+            tokio::time::sleep(Duration::from_secs(2)).await;
             lease = client.get(&["leases", &lease.id.to_string()]).await?;
         }
-        anyhow::bail!("lease {} is {}", lease.id, super::look::word(lease.state))
+        anyhow::bail!("lease {} is {}", lease.id, word(lease.state))
     }
 }
 
 pub async fn accept(client: Client, bench: String, listener: TcpListener, remote: u16) {
     loop {
-        let (accepted, client, bench) = (listener.accept().await, client.clone(), bench.clone());
+        let local = match listener.accept().await {
+            Ok((local, _)) => local,
+            Err(error) => {
+                say(format_args!("cannot take a connection for port {remote}: {error}"));
+                // Out of descriptors, it would fail again at once.
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                continue;
+            }
+        };
+        let (client, bench) = (client.clone(), bench.clone());
         tokio::spawn(async move {
-            if let Err(error) = async { join(&client, &bench, remote, accepted?.0).await }.await {
+            if let Err(error) = join(&client, &bench, remote, local).await {
                 say(format_args!("{error:#}"));
             }
         });
@@ -62,10 +71,7 @@ pub async fn accept(client: Client, bench: String, listener: TcpListener, remote
 }
 
 async fn join(client: &Client, bench: &str, remote: u16, mut local: TcpStream) -> Result<()> {
-    let request = client.request(Method::GET, &["benches", bench, "ports", &remote.to_string()]);
-    let request =
-        request.version(reqwest::Version::HTTP_11).header(header::CONNECTION, "upgrade").header(header::UPGRADE, "tcp");
-    let mut tunnel = client.once(request).await?.upgrade().await?;
+    let mut tunnel = client.upgrade(&["benches", bench, "ports", &remote.to_string()], "tcp").await?;
     local.set_nodelay(true)?;
     let (from, to) = local.split();
     let mut screen = Screen::default();

@@ -6,15 +6,13 @@ use anyhow::{Result, anyhow};
 use reqwest::Method;
 
 use super::client::Client;
-use super::look::{or_dash, roughly, word};
 use super::run::{conclude, follow};
-use super::screen::{Wait, print, print_json, print_table, say};
+use super::screen::{Wait, age, or_dash, print, print_json, print_table, roughly, say, word};
 use super::variable;
 use crate::ids::RunId;
 use crate::job::{ERRORED, JobStatus, StartWish};
 use crate::moment::Moment;
 use crate::store::RunState;
-
 use crate::web::runs::RunView;
 
 pub async fn list(client: &Client, json: bool) -> Result<()> {
@@ -34,7 +32,7 @@ pub async fn list(client: &Client, json: bool) -> Result<()> {
             job.name.clone(),
             or_dash(last.map(|run| run.id)),
             or_dash(last.map(|run| word(run.state))),
-            or_dash(last.map(|run| roughly(Moment::now().since(run.created_at)))),
+            or_dash(last.map(|run| age(run.created_at))),
             or_dash(job.next_due.map(|due| roughly(due.since(Moment::now())))),
             on,
         ]

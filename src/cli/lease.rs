@@ -5,8 +5,7 @@ use reqwest::Method;
 
 use super::client::Client;
 use super::interruption;
-use super::look::word;
-use super::screen::{Wait, print, print_json, say, say_if_behind};
+use super::screen::{Wait, print, print_json, say, say_if_behind, word};
 use crate::store::{LeaseState, Priority};
 use crate::units::Span;
 use crate::web::leases::{ExtensionWish, LeaseView, LeaseWish, ShareWish};

@@ -11,14 +11,15 @@ mod forward;
 mod jobs;
 mod lab;
 mod lease;
-mod look;
 mod monitors;
 mod outbox;
+mod pools;
 mod power;
 mod providers;
 mod reliability;
 mod report;
 mod run;
+mod runs;
 mod screen;
 mod serve;
 mod ssh;
@@ -146,11 +147,11 @@ enum Command {
     /// Stop a job from starting runs, or let it again
     Pause(jobs::Pause),
     /// List runs, newest first
-    Runs(look::Runs),
+    Runs(runs::Runs),
     /// Print a run's output, or the log of a role's latest build
-    Logs(look::Logs),
+    Logs(runs::Logs),
     /// Fetch a run's result files and artifacts
-    Download(look::Download),
+    Download(runs::Download),
     /// Cancel a run
     Cancel { run: RunId },
     /// Let a fork's request run, at this run's commit only and without secrets
@@ -310,22 +311,22 @@ async fn dispatch(Arguments { json, command }: Arguments) -> Result<u8> {
         Command::Audit(filter) => access::audit(&client()?, filter, json).await,
         Command::Token(tokens) => tokens.execute(&client()?, json).await,
         Command::Quota(quota) => quota.execute(&client()?, json).await,
-        Command::Junit { run } => look::junit(&client()?, run).await,
+        Command::Junit { run } => runs::junit(&client()?, run).await,
         Command::Outbox(outbox) => outbox.execute(&client()?, json).await,
         Command::SshConfig => ssh::config(&client()?).await,
         Command::Extend(extend) => extend.execute(&client()?, json).await,
         Command::Share(share) => share.execute(&client()?, json).await,
         Command::Versions(versions) => versions.execute(&client()?, json).await,
         Command::Release { lease } => lease::release(&client()?, &lease, json).await,
-        Command::Pools => look::pools(&client()?, json).await,
-        Command::Benches => look::benches(&client()?, json).await,
-        Command::Leases => look::leases(&client()?, json).await,
+        Command::Pools => pools::list(&client()?, json).await,
+        Command::Benches => pools::benches(&client()?, json).await,
+        Command::Leases => pools::leases(&client()?, json).await,
         Command::Runs(runs) => runs.execute(&client()?, json).await,
         Command::Logs(logs) => logs.execute(&client()?).await,
         Command::Download(download) => download.execute(&client()?).await,
-        Command::Cancel { run } => look::cancel(&client()?, run, json).await,
-        Command::Approve { run } => look::approve(&client()?, run, json).await,
-        Command::Rebuild { role } => look::rebuild(&client()?, &role).await,
+        Command::Cancel { run } => runs::cancel(&client()?, run, json).await,
+        Command::Approve { run } => runs::approve(&client()?, run, json).await,
+        Command::Rebuild { role } => pools::rebuild(&client()?, &role).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "benchyard", &mut script);

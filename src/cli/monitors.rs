@@ -4,8 +4,7 @@ use anyhow::Result;
 use reqwest::Method;
 
 use super::client::Client;
-use super::look::{age, or_dash, word};
-use super::screen::{print_json, print_table};
+use super::screen::{age, or_dash, print_json, print_table, word};
 use crate::ids::IncidentId;
 use crate::job::monitor::{IncidentView, RunnerChange, RunnerView, RunnerWish};
 use crate::units::Span;

@@ -6,10 +6,8 @@ use anyhow::{Result, ensure};
 use reqwest::Method;
 
 use super::client::Client;
-use super::look::{roughly, word};
-use super::screen::{print_json, print_table, say};
+use super::screen::{age, print_json, print_table, say, word};
 use crate::ids::MessageId;
-use crate::moment::Moment;
 use crate::store::MessageState;
 use crate::web::outbox::{MessageFilter, MessageView};
 
@@ -85,7 +83,7 @@ impl Outbox {
                 message.destination,
                 word(message.state),
                 message.attempts.to_string(),
-                roughly(Moment::now().since(message.created_at)).to_string(),
+                age(message.created_at),
                 [message.about].into_iter().chain(message.error).collect::<Vec<_>>().join("\n"),
             ]
         };

@@ -5,8 +5,7 @@ use reqwest::Method;
 
 use super::client::Client;
 use super::lease::await_lease;
-use super::look::word;
-use super::screen::{print, print_json, say, say_if_behind};
+use super::screen::{print, print_json, say, say_if_behind, word};
 use crate::pool::Change;
 use crate::store::Phase;
 use crate::web::leases::{LeaseView, LeasedBench};

@@ -7,8 +7,7 @@ use reqwest::Method;
 
 use super::client::Client;
 use super::interruption;
-use super::look::{age, or_dash, word};
-use super::screen::{print, print_json, print_table, say};
+use super::screen::{age, or_dash, print, print_json, print_table, say, word};
 use crate::ids::{RunId, TestId};
 use crate::job::ERRORED;
 use crate::job::reliability::{Execution, NamedTest, Reliability, Repetition, TestHistory};

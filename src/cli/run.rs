@@ -1,5 +1,6 @@
 //! `run`: the CI job's one command.
 
+use std::cell::Cell;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +16,7 @@ use super::client::{Client, body_reader};
 use super::copy::archive_body;
 use super::lease::Choice;
 use super::report::failure_line;
-use super::screen::{Output, Wait, print_json, say, say_if_behind};
+use super::screen::{Output, Wait, print_json, say, say_if_behind, word};
 use super::upload::Upload;
 use super::{interruption, variable};
 use crate::ids::RunId;
@@ -220,13 +221,14 @@ pub async fn conclude(client: &Client, run: &RunView, json: bool) -> Result<()> 
     }
     let tests = if run.tests.total > 0 { format!(" ({})", run.tests) } else { String::new() };
     let reason = run.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
-    say(format_args!("run {} {}{tests}{reason}", run.id, super::look::word(run.state)));
+    say(format_args!("run {} {}{tests}{reason}", run.id, word(run.state)));
     if json { print_json(run) } else { Ok(()) }
 }
 
 pub async fn download(client: &Client, run: RunId, dir: &Path) -> Result<()> {
     let id = run.to_string();
     let files: Vec<RunFile> = client.get(&["runs", &id, "files"]).await?;
+    let saved = Cell::new(0usize);
     let fetch = async |file: &RunFile| {
         // The names are a bench's, so they may neither follow a link here nor reach git's hooks.
         let safe =
@@ -238,13 +240,13 @@ pub async fn download(client: &Client, run: RunId, dir: &Path) -> Result<()> {
         let response = client
             .insist(|| Ok(client.request(Method::GET, &["runs", &id, "file"]).query(&[("path", &file.path)])))
             .await?;
-        save(response, &target).await
+        save(response, &target).await.map(|()| saved.update(|count| count + 1))
     };
     futures_util::stream::iter(files.iter().map(Ok)).try_for_each_concurrent(8, fetch).await?;
     say(format_args!(
         "downloaded {} file{} to {}",
-        files.len(),
-        if files.len() == 1 { "" } else { "s" },
+        saved.get(),
+        if saved.get() == 1 { "" } else { "s" },
         dir.display()
     ));
     Ok(())

@@ -9,9 +9,12 @@ use benchyard_agent::frame::{Frame, Kind};
 use indicatif::{ProgressBar, ProgressStyle};
 use tokio::io::AsyncWriteExt;
 
+use crate::moment::Moment;
 use crate::pool::Waiting;
 use crate::progress::plain;
+use crate::units::Span;
 use crate::web::leases::LeasedBench;
+pub use crate::web::word;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the output's reader has left")]
@@ -38,6 +41,20 @@ pub fn print_table<const N: usize>(header: [&str; N], rows: impl IntoIterator<It
     table.load_style(comfy_table::presets::NOTHING).set_header(header).add_rows(rows);
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     print(table.trim_fmt())
+}
+
+pub fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+/// To the second, or to the minute once it is long.
+pub fn roughly(span: Duration) -> Span {
+    let seconds = span.as_secs();
+    Span(Duration::from_secs(if seconds < 600 { seconds } else { seconds / 60 * 60 }))
+}
+
+pub fn age(at: Moment) -> String {
+    roughly(Moment::now().since(at)).to_string()
 }
 
 /// Our own words, for stderr, marked so that they stand apart from a command's.

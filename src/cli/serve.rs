@@ -73,7 +73,11 @@ impl Purge {
         let mut names: BTreeSet<_> =
             settings.providers.keys().chain(snapshots.iter().map(|snapshot| &snapshot.provider)).collect();
         names.retain(|name| self.provider.as_ref().is_none_or(|only| only == *name));
-        ensure!(!names.is_empty(), "there is no provider {}", self.provider.unwrap_or_default());
+        ensure!(
+            !names.is_empty(),
+            "there is no provider {} in the settings or in the database; check its name",
+            self.provider.unwrap_or_default()
+        );
         let there = |slot: &Slot| slot.provider.as_ref().is_some_and(|provider| names.contains(provider));
         let active = store
             .live_leases()

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytes::BufMut;
-use reqwest::{Method, Upgraded, header};
+use reqwest::{Method, Upgraded};
 use tokio::io::{AsyncWriteExt, BufReader, copy_buf};
 
 use super::client::Client;
@@ -76,10 +76,7 @@ impl Proxy {
 
     async fn connect(&self) -> Result<Upgraded> {
         let (client, bench) = (Client::new()?, self.host.strip_suffix(SUFFIX).unwrap_or(&self.host));
-        let request = client.request(Method::GET, &["benches", bench, "ssh"]).version(reqwest::Version::HTTP_11);
-        let request = request.header(header::CONNECTION, "upgrade").header(header::UPGRADE, "ssh");
-        let upgraded = client.once(request).await?.upgrade().await;
-        upgraded.context("cannot upgrade the connection; a proxy in front of the server must pass on `Upgrade`")
+        client.upgrade(&["benches", bench, "ssh"], "ssh").await
     }
 }
 

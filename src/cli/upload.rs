@@ -6,6 +6,8 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::installation::Folder;
+
 const IGNORE_FILE: &str = ".benchyardignore";
 const MAX_IGNORE_FILE: usize = 1 << 20;
 
@@ -20,8 +22,7 @@ pub struct Upload {
 }
 
 fn is_private(path: &Path) -> bool {
-    let server_data = || path.join("admin.token").exists() && path.join("benchyard.db").exists();
-    path.ends_with(".git") || path.ends_with(".env") || path.is_dir() && server_data()
+    path.ends_with(".git") || path.ends_with(".env") || path.is_dir() && Folder::is_at(path)
 }
 
 /// What a link must say on the bench to lead to the same entry, unless it leads out of `root`.
@@ -198,6 +199,14 @@ mod tests {
         let mut sent: Vec<_> = tar::Archive::new(&bytes[..]).entries().unwrap().map(describe).collect();
         sent.sort();
         assert_eq!(sent, [IGNORE_FILE, ".gitignore", "app", "app/absolute -> ./../app/main.py", "app/main.py"]);
+    }
+
+    #[test]
+    fn the_data_folder_of_a_server_on_postgres_stays_here() {
+        let dir = tempfile::tempdir().unwrap();
+        let data = Folder::lock(&dir.path().join("data")).unwrap();
+        data.check_bond(crate::ids::InstallationId::random()).unwrap();
+        assert_eq!(Upload::scan(dir.path()).unwrap().left_out, ["data"]);
     }
 
     #[test]

@@ -3,8 +3,7 @@
 use anyhow::Result;
 
 use super::client::Client;
-use super::look::word;
-use super::screen::{print, print_json, print_table};
+use super::screen::{print, print_json, print_table, word};
 use crate::pool::{FileDifference, RoleVersion};
 
 #[derive(clap::Args)]

@@ -27,6 +27,10 @@ pub struct Folder {
     _lock: File,
 }
 
+fn bound_to(file: &Path) -> Option<InstallationId> {
+    fs::read_to_string(file).ok()?.trim().parse().ok()
+}
+
 impl Folder {
     pub fn lock(path: &Path) -> Result<Folder> {
         let open = || {
@@ -49,6 +53,12 @@ impl Folder {
         let (boot, file) = (fs::read_to_string("/proc/sys/kernel/random/boot_id")?, rustix::fs::fstat(&lock)?);
         let server = ServerId::derived(&[&boot, &file.st_dev.to_string(), &file.st_ino.to_string()]);
         Ok(Folder { path: path.into(), server, _lock: lock })
+    }
+
+    /// Whether a server keeps its data here, on either database.
+    pub fn is_at(path: &Path) -> bool {
+        let is_bound = || path.join("lock").exists() && bound_to(&path.join(BOUND)).is_some();
+        path.join(SQLITE).exists() && path.join(ADMIN_TOKEN).exists() || is_bound()
     }
 
     pub fn sqlite(&self) -> PathBuf {
@@ -78,7 +88,7 @@ impl Folder {
     /// Refuses a database that holds another installation than it did.
     pub fn check_bond(&self, found: InstallationId) -> Result<()> {
         let file = self.path.join(BOUND);
-        let Some(own) = fs::read_to_string(&file).ok().and_then(|id| id.trim().parse::<InstallationId>().ok()) else {
+        let Some(own) = bound_to(&file) else {
             return Ok(self.bind(Some(found))?);
         };
         ensure!(

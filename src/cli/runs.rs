@@ -1,4 +1,4 @@
-//! The commands that look and steer.
+//! `runs`, `logs`, `download`, `cancel`, `junit` and `approve`.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -7,112 +7,13 @@ use anyhow::{Result, ensure};
 use reqwest::Method;
 
 use super::client::Client;
-use super::screen::{print, print_json, print_table, say};
+use super::screen::{age, or_dash, print, print_json, print_table, say, word};
 use crate::ids::RunId;
 use crate::moment::Moment;
-use crate::pool::{BenchStatus, LabStatus, PoolStatus, ProviderStatus};
-use crate::store::{Phase, RunState};
+use crate::pool::PoolStatus;
+use crate::store::RunState;
 use crate::units::Span;
-use crate::web::leases::LeaseView;
 use crate::web::runs::{Page, RunView};
-pub use crate::web::word;
-
-pub fn or_dash(value: Option<impl ToString>) -> String {
-    value.map_or("-".into(), |value| value.to_string())
-}
-
-/// To the second, or to the minute once it is long.
-pub fn roughly(span: Duration) -> Span {
-    let seconds = span.as_secs();
-    Span(Duration::from_secs(if seconds < 600 { seconds } else { seconds / 60 * 60 }))
-}
-
-pub fn age(at: Moment) -> String {
-    roughly(Moment::now().since(at)).to_string()
-}
-
-pub async fn pools(client: &Client, json: bool) -> Result<()> {
-    let pools: Vec<PoolStatus> = client.get(&["pools"]).await?;
-    if json {
-        return print_json(&pools);
-    }
-    let row = |pool: &PoolStatus| {
-        let state = match (&pool.error, &pool.building, &pool.short) {
-            (_, Some(doing), _) => format!("building {}: {doing}", pool.lab_version.as_deref().unwrap_or_default()),
-            (Some(_), ..) if pool.version.is_some() => "serving, but see below".into(),
-            (Some(_), ..) => "broken; see below".into(),
-            (_, _, Some(why)) => why.lines().next().unwrap_or_default().into(),
-            _ if pool.version.is_none() => "built when first asked for".into(),
-            _ if pool.version != pool.lab_version => "behind the lab; its build waits for room".into(),
-            _ => String::new(),
-        };
-        let [warm, leased, starting, waiting] =
-            [pool.warm, pool.leased, pool.starting, pool.waiting].map(|count| count.to_string());
-        [pool.role.clone(), or_dash(pool.version.as_ref()), warm, leased, starting, waiting, state]
-    };
-    print_table(["ROLE", "VERSION", "WARM", "LEASED", "STARTING", "WAITING", ""], pools.iter().map(row))?;
-    pools
-        .iter()
-        .filter_map(|pool| Some((&pool.role, pool.error.as_ref()?)))
-        .try_for_each(|(role, error)| print(format_args!("\n{role}: {error}")))?;
-    let (lab, providers): (LabStatus, Vec<ProviderStatus>) =
-        tokio::try_join!(client.get(&["lab"]), client.get(&["providers"]))?;
-    lab.error.inspect(|error| say(format_args!("the lab stays at commit {:.12}: {error}", lab.commit)));
-    for provider in providers {
-        provider
-            .error
-            .iter()
-            .chain(&provider.notices)
-            .for_each(|notice| say(format_args!("provider {}: {notice}", provider.name)));
-    }
-    Ok(())
-}
-
-pub async fn benches(client: &Client, json: bool) -> Result<()> {
-    let benches: Vec<BenchStatus> = client.get(&["benches"]).await?;
-    if json {
-        return print_json(&benches);
-    }
-    let row = |bench: BenchStatus| {
-        let left = bench.expires_at.map(|at| roughly(at.since(Moment::now())));
-        [
-            bench.id.to_string(),
-            or_dash(bench.name),
-            bench.role,
-            bench.role_version,
-            bench.provider,
-            bench.phase.filter(|&phase| phase != Phase::Running).map_or(word(bench.state), word),
-            or_dash(bench.lease),
-            or_dash(left),
-            bench.doing.unwrap_or_default(),
-        ]
-    };
-    print_table(
-        ["BENCH", "NAME", "ROLE", "VERSION", "PROVIDER", "STATE", "LEASE", "LEFT", ""],
-        benches.into_iter().map(row),
-    )
-}
-
-pub async fn leases(client: &Client, json: bool) -> Result<()> {
-    let leases: Vec<LeaseView> = client.get(&["leases"]).await?;
-    if json {
-        return print_json(&leases);
-    }
-    let row = |lease: LeaseView| {
-        let left = lease.grace_until.or(lease.expires_at).map(|at| roughly(at.since(Moment::now())));
-        let benches = lease.benches.iter().map(|bench| bench.name.as_str()).collect::<Vec<_>>().join(" ");
-        [
-            lease.id.to_string(),
-            or_dash(lease.name),
-            lease.grace_until.map_or(word(lease.state), |_| "recoverable".into()),
-            lease.owner,
-            word(lease.priority),
-            or_dash(left),
-            lease.waiting.map_or(benches, |waiting| waiting.reason),
-        ]
-    };
-    print_table(["LEASE", "NAME", "STATE", "USER", "PRIORITY", "LEFT", "BENCHES"], leases.into_iter().map(row))
-}
 
 #[derive(clap::Args)]
 pub struct Runs {
@@ -121,7 +22,7 @@ pub struct Runs {
     job: Option<String>,
     /// Only those in this state
     #[arg(long, value_enum)]
-    state: Option<crate::store::RunState>,
+    state: Option<RunState>,
     #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..=1000))]
     limit: u32,
     /// Only those older than this run
@@ -264,12 +165,4 @@ pub async fn approve(client: &Client, id: RunId, json: bool) -> Result<()> {
     let run: RunView = client.call(Method::POST, &["runs", &id.to_string(), "approve"], &()).await?;
     say(format_args!("run {id} is approved; `benchyard logs {id}` shows its output"));
     if json { print_json(&run) } else { Ok(()) }
-}
-
-pub async fn rebuild(client: &Client, role: &str) -> Result<()> {
-    client.once(client.request(Method::POST, &["pools", role, "rebuild"])).await?;
-    say(format_args!(
-        "role {role} is due for a new build; `benchyard pools` and `benchyard logs {role}` show how far it is"
-    ));
-    Ok(())
 }
