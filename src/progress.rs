@@ -49,8 +49,9 @@ impl State {
 impl Progress {
     /// Goes on with what the files hold.
     pub fn logged_to(log: &Path, steps: &Path) -> std::io::Result<Progress> {
-        let file = Some(File::options().create(true).append(true).open(log)?);
-        Ok(Progress(Arc::new(Mutex::new(State { file, steps: Steps::stored_in(steps)?, ..State::default() }))))
+        let file = File::options().create(true).append(true).open(log)?;
+        let (written, steps) = (file.metadata()?.len(), Steps::stored_in(steps)?);
+        Ok(Progress(Arc::new(Mutex::new(State { file: Some(file), written, steps, ..State::default() }))))
     }
 
     /// Shown to those who wait, and not logged.

@@ -62,7 +62,7 @@ mod as_span {
     }
 }
 
-/// None if there is no such file. A line that a crash has torn is left out.
+/// Empty if there is no such file. A line that a crash has torn is left out.
 pub fn stored_steps(path: &Path) -> io::Result<Vec<BuildStep>> {
     match std::fs::read(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
@@ -100,8 +100,12 @@ pub struct Steps {
 
 impl Steps {
     pub fn stored_in(path: &Path) -> io::Result<Steps> {
-        let file = Some(File::options().create(true).append(true).open(path)?);
-        Ok(Steps { ended: stored_steps(path)?, running: None, file })
+        let mut file = File::options().create(true).append(true).open(path)?;
+        // Or a line that a crash has torn would take the next one with it.
+        if file.metadata()?.len() > 0 {
+            file.write_all(b"\n")?;
+        }
+        Ok(Steps { ended: stored_steps(path)?, running: None, file: Some(file) })
     }
 
     pub fn begin(&mut self, title: String, place: Option<String>) {
@@ -146,6 +150,14 @@ impl Steps {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_torn_line_loses_only_itself() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "{\"title\":").unwrap();
+        Steps::stored_in(file.path()).unwrap().fail("no room");
+        assert_eq!(stored_steps(file.path()).unwrap().len(), 1);
+    }
 
     #[test]
     fn output_is_bounded_but_a_failure_keeps_its_own() {
