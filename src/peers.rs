@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-
 use reqwest::header::HeaderMap;
 use reqwest::{Client, Method, RequestBuilder};
 use tls_listener::rustls::rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};

@@ -17,7 +17,6 @@ use tokio::sync::watch;
 use tracing::{info, warn};
 
 use super::server::{Process, Providers};
-
 use crate::peers::Peers;
 use crate::pool::open_mirror;
 use crate::provider::relay::{Relay, Remote};
