@@ -85,8 +85,17 @@ fn read(path: &Path, stretch: Stretch) -> io::Result<Excerpt> {
             false => _ = frames.file.by_ref().take(size.into()).read_to_end(&mut text)?,
         }
     }
-    let pieces = super::looks::pieces(&text);
-    Ok(Excerpt { start, end: frames.at, length, complete: false, pieces })
+    // A character that is split between two excerpts belongs to the first.
+    let (end, goes_on) = (frames.at, |byte: &u8| byte & 0xc0 == 0x80);
+    let begun = text.iter().take(3).take_while(|byte| start > 0 && goes_on(byte)).count();
+    frames.seek(end)?;
+    if let Some((_, size)) = frames.header()? {
+        let mut next = Vec::new();
+        frames.file.by_ref().take(size.min(3).into()).read_to_end(&mut next)?;
+        text.extend(next.into_iter().take_while(|byte| end > start && goes_on(byte)));
+    }
+    let pieces = super::looks::pieces(&text[begun..]);
+    Ok(Excerpt { start, end, length, complete: false, pieces })
 }
 
 impl Runs {
@@ -122,18 +131,23 @@ mod tests {
 
     use super::*;
 
-    fn log(frames: impl Iterator<Item = String>) -> tempfile::NamedTempFile {
+    /// Its frames end anywhere in a character.
+    fn log(text: &str) -> tempfile::NamedTempFile {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let frames: Vec<_> =
-            frames.map(|text| encode(Kind::Stdout, text.as_bytes())).chain([encode(Kind::Exit, b"{}")]).collect();
+        let frames: Vec<_> = text
+            .as_bytes()
+            .chunks(211)
+            .map(|piece| encode(Kind::Stdout, piece))
+            .chain([encode(Kind::Exit, b"{}")])
+            .collect();
         std::fs::write(&file, frames.concat()).unwrap();
         file
     }
 
     #[test]
     fn excerpts_join_up_in_both_directions() {
-        let lines = || (0..3000).map(|number| format!("{number:0width$}\n", width = number % 400));
-        let (file, whole) = (log(lines()), lines().collect::<String>());
+        let whole: String = (0..3000).map(|number| format!("{number:試>width$}\n", width = number % 200)).collect();
+        let file = log(&whole);
         let text = |excerpt: &Excerpt| excerpt.pieces.iter().map(|(text, _)| text.as_str()).collect::<String>();
 
         let (mut at, mut seen) = (0, String::new());

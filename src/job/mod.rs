@@ -146,23 +146,17 @@ impl Runs {
     }
 
     fn launch(self: &Arc<Self>, run: Run) {
-        if let Some(live) = self.claim(run.id) {
-            self.pool.spawn(self.clone().drive(run.id, Some(run), live));
-        }
-    }
-
-    /// `None` if it is being driven already.
-    fn claim(&self, id: RunId) -> Option<Arc<Live>> {
-        match self.live.lock().entry(id) {
-            Entry::Vacant(place) => Some(place.insert(Arc::default()).clone()),
-            Entry::Occupied(_) => None,
-        }
+        self.drive_once(run.id, Some(run));
     }
 
     /// Takes up a run whose commit got through although the database's answer didn't.
     fn adopt(self: &Arc<Self>, id: RunId) {
-        if let Some(live) = self.claim(id) {
-            self.pool.spawn(self.clone().drive(id, None, live));
+        self.drive_once(id, None);
+    }
+
+    fn drive_once(self: &Arc<Self>, id: RunId, run: Option<Run>) {
+        if let Entry::Vacant(place) = self.live.lock().entry(id) {
+            self.pool.spawn(self.clone().drive(id, run, place.insert(Arc::default()).clone()));
         }
     }
 

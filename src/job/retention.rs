@@ -89,8 +89,11 @@ impl Runs {
             for run in excess {
                 debug!(%run, ?blob, "expired");
                 store.expire_blob(run, blob).await?;
-                self.folders.remove(run, blob).await?;
-                store.blob_removed(run, blob).await?;
+                // One that is stuck must not keep the others from going.
+                match self.folders.remove(run, blob).await {
+                    Ok(()) => store.blob_removed(run, blob).await?,
+                    Err(error) => warn!(%run, "cannot apply `retention`: {error:#}"),
+                }
             }
         }
         Ok(())

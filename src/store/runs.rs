@@ -223,9 +223,10 @@ impl Store {
             Repeats::With => ("$6 IS NULL", None),
             Repeats::Of(original) => ("repeat_of = $6", Some(original)),
         };
+        let last = "COALESCE((SELECT created_at FROM runs WHERE id = $1), $2)";
         let select = query_as(AssertSqlSafe(format!(
-            "SELECT * FROM runs WHERE created_at < COALESCE((SELECT created_at FROM runs WHERE id = $1), $2)
-             AND {job} AND {state} AND {repeats} AND parent IS NULL ORDER BY created_at DESC LIMIT $3"
+            "SELECT * FROM runs WHERE created_at <= {last} AND (created_at < {last} OR id < $1)
+             AND {job} AND {state} AND {repeats} AND parent IS NULL ORDER BY created_at DESC, id DESC LIMIT $3"
         )));
         let select = select.bind(filter.before).bind(i64::MAX).bind(i64::from(limit));
         let select = select.bind(filter.job.unwrap_or_default()).bind(filter.state);

@@ -28,8 +28,6 @@ const MAX_ATTACHMENTS: usize = 5000;
 const MAX_NAMED: usize = 50_000;
 const MAX_TESTS: usize = 1_000_000;
 const MAX_TEXT: usize = 256 << 20;
-/// Where files go that only a result file names, so that a download replaces nothing unasked for.
-const ATTACHMENTS: &str = "attachments/";
 
 /// The stamp of each result file that was there before the command started.
 pub type Stamps = HashMap<String, String>;
@@ -179,6 +177,15 @@ impl Collector {
         )
     }
 
+    /// One that no artifact is in, so that none is overwritten.
+    fn folder_for_attachments(&self) -> String {
+        let mut name = "attachments".to_owned();
+        while self.stored.iter().any(|path| Path::new(path).starts_with(&name)) {
+            name.push('_');
+        }
+        name + "/"
+    }
+
     /// Replaces each test's attachments, as written, by the paths under which they are stored.
     /// `sources` has each test's result file.
     async fn attach(&mut self, guest: &Guest, tests: &mut [Test], sources: &[&str]) -> Result<()> {
@@ -194,12 +201,13 @@ impl Collector {
             wanted.extend(paths.filter(|path| !self.stored.contains(path)).take(MAX_ATTACHMENTS - wanted.len()));
         }
         let globs: Vec<_> = wanted.iter().map(|path| globset::escape(path)).collect();
-        self.fetch_listed(guest, &globs, ATTACHMENTS).await?;
+        let folder = self.folder_for_attachments();
+        self.fetch_listed(guest, &globs, &folder).await?;
         for (test, source) in tests.iter_mut().zip(sources) {
             tokio::task::coop::consume_budget().await;
             for written in std::mem::take(&mut test.attachments) {
                 let mut places =
-                    candidates(&written, source).into_iter().flat_map(|path| [format!("{ATTACHMENTS}{path}"), path]);
+                    candidates(&written, source).into_iter().flat_map(|path| [format!("{folder}{path}"), path]);
                 match places.find(|path| self.stored.contains(path)) {
                     Some(path) => test.attachments.push(format!("{}{path}", self.bench)),
                     None => self.note(format!(

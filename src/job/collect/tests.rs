@@ -87,3 +87,22 @@ async fn attachments_without_number_are_cut() {
         "{notes:?}"
     );
 }
+
+#[tokio::test]
+async fn an_attachment_overwrites_no_artifact() {
+    let guest = liar(|request| match request {
+        Request::List { globs, .. } => just([ok(globs.iter().map(|path| entry(path)).collect::<Vec<_>>())]),
+        Request::Read { path, .. } if path.ends_with("r.xml") => {
+            file("<testsuite><testcase><system-out>[[ATTACHMENT|x]]</system-out></testcase></testsuite>")
+        }
+        Request::Read { path, .. } => file(&path),
+        _ => unreachable!(),
+    })
+    .await;
+    let dir = tempfile::tempdir().unwrap();
+    let mut collector = Collector::new(dir.path().into(), ByteSize(4 << 20), Vec::new());
+    collector.collect(&guest, None, &["r.xml".into()], &["attachments/x".into()], &Stamps::new()).await.unwrap();
+    let read = |path: &str| std::fs::read_to_string(dir.path().join(path)).unwrap();
+    assert_eq!(read("attachments/x"), "/work/attachments/x");
+    assert_eq!(read(&collector.report.tests[0].attachments[0]), "/work/x");
+}

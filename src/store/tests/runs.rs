@@ -142,3 +142,19 @@ async fn what_a_job_has_seen_changes_only_from_what_is_stored() -> Result<()> {
     assert_eq!(store.resume(&mut store.begin().await?, "j").await?, ["new"]);
     Ok(())
 }
+
+#[tokio::test]
+async fn pages_skip_no_run_of_the_same_moment() -> Result<()> {
+    let ((_dir, store), created_at) = (Store::for_test().await, Moment::now());
+    for _ in 0..5 {
+        store.open_run(&Run { created_at, ..Run::new(0, "{}".into()) }, None, &terms).await?;
+    }
+    let mut seen = Vec::new();
+    while let page = store.runs(RunFilter { before: seen.last().copied(), ..RunFilter::default() }, 2).await?
+        && !page.is_empty()
+    {
+        seen.extend(page.iter().map(|run| run.id));
+    }
+    assert_eq!((seen.len(), std::collections::HashSet::<RunId>::from_iter(seen).len()), (5, 5));
+    Ok(())
+}
