@@ -17,7 +17,7 @@ const BUFFER: usize = 256 << 10;
 
 pub async fn config(client: &Client) -> Result<()> {
     // Or somebody else's choice of a name could capture this user's connections to a real host.
-    let leases: Vec<LeaseView> = client.call(Method::GET, &["leases"], &[("mine", true)]).await?;
+    let leases: Vec<LeaseView> = client.call(Method::GET, &["leases"], &[("owned", true)]).await?;
     let names = leases.iter().flat_map(|lease| &lease.benches).map(|bench| bench.name.as_str());
     print(fragment(&std::env::current_exe().context("cannot find this program's own path")?, names)?)
 }

@@ -200,6 +200,8 @@ async fn create_lease(
 struct Whose {
     /// Only those that the token's user owns or shares.
     mine: Option<bool>,
+    /// Only those that the token's user owns.
+    owned: Option<bool>,
 }
 
 /// The waiting and active leases, oldest first
@@ -209,10 +211,12 @@ async fn list_leases(
     caller: Caller,
     Query(whose): Query<Whose>,
 ) -> Reply<Json<Vec<LeaseView>>> {
-    let leases = match whose.mine {
-        Some(true) => app.pool.store.leases_of(&caller.user).await?,
-        _ => app.pool.store.live_leases().await?,
+    let owned = whose.owned == Some(true);
+    let mut leases = match owned || whose.mine == Some(true) {
+        true => app.pool.store.leases_of(&caller.user).await?,
+        false => app.pool.store.live_leases().await?,
     };
+    leases.retain(|lease| !owned || lease.owner == caller.user);
     Ok(Json(leases.into_iter().map(|lease| view(&app.pool, lease)).collect()))
 }
 

@@ -38,6 +38,8 @@ fn a_colleague_uses_a_shared_lease_until_the_share_ends() {
     }
     with(&bob, "extend b").exits(0);
     assert!(yard.request("GET", "/api/v1/leases?mine=true", &bob, None).1.contains(&yard.bench_of("b")));
+    let hosts = |token| with(token, "ssh-config").text().lines().nth(1).unwrap().to_owned();
+    assert_eq!([hosts(&ann), hosts(&bob)], ["Host *.benchyard b", "Host *.benchyard"]);
     for line in ["release b", "reset b", "share b cy", "share b cy --undo"] {
         with(&bob, line).exits(1).says("only they or an admin");
     }

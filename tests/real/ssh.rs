@@ -1,7 +1,7 @@
 //! The real ssh, scp, sftp, rsync and Ansible, set up by nothing but `benchyard ssh-config`.
 
 use std::fs;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::process::{Command, Stdio};
 
 use crate::support::{PERSON, Ran, Running, run, until};
@@ -52,6 +52,29 @@ fn a_bench_needs_no_sshd(flavour: Flavour) {
     yard.sh("b", "httpd -p 127.0.0.1:8080 -h /tmp").exits(0);
     sh(&yard, r"printf 'GET /a HTTP/1.0\r\n\r\n' | ssh -F config -W localhost:8080 b | tail -c 3000000 | cmp - a")
         .exits(0);
+}
+
+#[test]
+fn revoking_a_token_cuts_off_what_it_has_opened() {
+    let yard = Yard::start(Flavour::Podman, &[("roles/r.yaml", &tiny(""))]);
+    let token = yard.by("token create ci").text();
+    yard.background_with(&token, "lease r --name b").finish().exits(0);
+    fs::write(yard.path("config"), yard.by("ssh-config").exits(0).out).unwrap();
+    yard.sh("b", "setsid nc -ll -p 81 -e cat >/dev/null 2>&1 & until nc localhost 81 </dev/null; do sleep 0.1; done")
+        .exits(0);
+    let mut remote = Running::start(ssh(&yard, &["b.benchyard", "echo in; sleep 600"]).env("BENCHYARD_TOKEN", &token));
+    let mut exec = yard.background_with(&token, "exec b -- sh -c 'echo in; sleep 600'");
+    let mut forward = yard.background_with(&token, "forward b 0:81");
+    let mut socket = std::net::TcpStream::connect(forward.line().split(' ').next().unwrap()).unwrap();
+    socket.write_all(b"in").unwrap();
+    socket.read_exact(&mut [0; 2]).unwrap();
+    assert_eq!([remote.line(), exec.line()], ["in", "in"]);
+
+    yard.by("token revoke ci").exits(0);
+    remote.finish().exits(255);
+    exec.finish().exits(125).says("token");
+    assert_eq!(socket.read(&mut [0]).unwrap_or(0), 0);
+    assert_eq!(yard.get("leases/b")["state"], "active");
 }
 
 #[test]
