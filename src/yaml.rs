@@ -63,10 +63,12 @@ pub(crate) fn parse_decoded<T: DeserializeOwned>(file: &str, text: &str) -> Resu
         let at = error.location();
         let at = at.map_or((1, 1), |at| (at.line() as usize, at.column() as usize));
         // It looks like a space, so no other message would make sense.
-        match text.find(":\u{a0}").map(|colon| extent(&text[..=colon])).filter(|(lines, _)| *lines < at.0) {
-            Some((lines, columns)) => {
-                Error::new(file, (lines + 1, columns + 1), "this is a no-break space; type an ordinary one")
-            }
+        let after_key = |(line, text): (usize, &str)| {
+            let (key, value) = text.split('#').next()?.split_once(':')?;
+            value.starts_with('\u{a0}').then(|| (line, key.chars().count() + 2))
+        };
+        match (1..=at.0).zip(text.lines()).find_map(after_key) {
+            Some(at) => Error::new(file, at, "this is a no-break space; type an ordinary one"),
             None => Error::new(file, at, explain(error.original_error())),
         }
     })
@@ -190,6 +192,7 @@ mod tests {
             read("a:\u{a0}1\nb: 2").unwrap_err().to_string(),
             "f:1:3: this is a no-break space; type an ordinary one"
         );
+        assert!(read("# note:\u{a0}a\nb: [").unwrap_err().to_string().starts_with("f:2:"));
     }
 
     #[test]

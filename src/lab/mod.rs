@@ -50,7 +50,7 @@ pub use job::*;
 pub use mirror::{Mirror, Resolved};
 pub use model::*;
 pub use playbook::{Playbook, Variable};
-pub use prefix::Prefix;
+pub use prefix::{Prefix, service_name};
 pub use remote::Remote;
 pub use render::{Scope, is_plain};
 pub use schema::schemas;

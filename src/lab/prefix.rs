@@ -23,6 +23,11 @@ impl Prefix {
     }
 }
 
+/// `app.service` and `app` are one service.
+pub fn service_name(written: &str) -> &str {
+    written.trim_end_matches(".service")
+}
+
 fn restarted(step: &Step) -> impl Iterator<Item = &Template> {
     step.restart.iter().chain(if let Action::Restart(name) = &step.action { Some(name) } else { None })
 }
@@ -69,7 +74,9 @@ impl Role {
             });
         later.any(|step| {
             let Action::Service { name: Template { source: name, .. }, .. } = &step.action else { return false };
-            restarts.iter().any(|restart| restart == name || !is_plain(restart) || !is_plain(name))
+            restarts
+                .iter()
+                .any(|restart| service_name(restart) == service_name(name) || !is_plain(restart) || !is_plain(name))
         })
     }
 }

@@ -8,6 +8,7 @@ use benchyard_agent::protocol::{Access, Io, Spec};
 use super::Outcome;
 use super::command::Shell;
 use super::unit::{self, Unit};
+use crate::lab::service_name;
 use crate::progress::{Progress, Tail};
 
 /// A service that has run for this long has started.
@@ -54,12 +55,12 @@ impl Service<'_> {
     }
 
     fn process(&self) -> String {
-        format!("service:{}", self.name.trim_end_matches(".service"))
+        format!("service:{}", service_name(&self.name))
     }
 
     /// A supervised service's log. It also marks that the service was started, for [`Self::resume`].
     fn log(&self) -> String {
-        format!("/var/log/benchyard/{}.log", self.name.trim_end_matches(".service").replace('/', "-"))
+        format!("/var/log/benchyard/{}.log", service_name(&self.name).replace('/', "-"))
     }
 
     async fn systemctl(&self, verb: &str) -> Result<Outcome> {

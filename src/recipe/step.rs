@@ -10,7 +10,7 @@ use benchyard_agent::protocol::{Access, Spec};
 use super::command::Shell;
 use super::service::Service;
 use super::{Applier, Outcome, ansible, package, steps, user};
-use crate::lab::{self, Action, Content, Scope, Step, Template, Variant};
+use crate::lab::{self, Action, Content, Scope, Step, Template, Variant, service_name};
 use crate::units::Span;
 
 /// What one step sees: its own secrets, and no other's.
@@ -192,7 +192,7 @@ impl<'a> Applier<'a> {
 
     /// Restarts a service as its own step declares it, or else as the init system knows it.
     pub(super) async fn restart(&self, asking: &Step, name: &str) -> Result<Outcome> {
-        let declares = |step: &&Step| matches!(&step.action, Action::Service { name: own, .. } if self.scope.render(own).is_ok_and(|own| own == name));
+        let declares = |step: &&Step| matches!(&step.action, Action::Service { name: own, .. } if self.scope.render(own).is_ok_and(|own| service_name(&own) == service_name(name)));
         for step in steps(self.role).rev().filter(declares) {
             if let Some(service) = self.service_of(step)? {
                 return service.restart().await;

@@ -2,6 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 
+use crate::lab::service_name;
+
 #[derive(Debug, PartialEq)]
 pub struct Unit {
     pub user: Option<String>,
@@ -19,7 +21,7 @@ pub struct Unit {
 
 /// Where the unit may be, in systemd's order.
 pub fn paths(name: &str) -> Vec<String> {
-    let name = name.trim_end_matches(".service");
+    let name = service_name(name);
     let template = name.split_once('@').map(|(prefix, _)| format!("{prefix}@"));
     let names = [name.to_owned()].into_iter().chain(template);
     names
@@ -53,7 +55,7 @@ fn command(line: &str) -> Result<String> {
 
 impl Unit {
     pub fn parse(name: &str, text: &str) -> Result<Unit> {
-        let instance = name.trim_end_matches(".service").split_once('@').map_or("", |(_, instance)| instance);
+        let instance = service_name(name).split_once('@').map_or("", |(_, instance)| instance);
         let specifiers = |piece: &str| {
             piece.replace("%i", instance).replace("%I", &instance.replace('-', "/")).replace("%t", "/run")
         };

@@ -56,6 +56,7 @@ fn none_holds_a_secret_or_depends_on_a_later_service() {
     for (from, to, expected) in [
         ("service: db,", "service: db, secrets: [TOKEN],", &[1][..]),
         ("run: three", "service: db, command: other", &[1, 3]),
+        ("run: three", "service: db.service, command: other", &[1, 3]),
         ("run: three", "service: '{{ x }}'", &[1, 3]),
         ("run: three", "service: web", &[1, 2, 3]),
         ("run: each", "service: db", &[1]),
