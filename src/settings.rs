@@ -174,10 +174,18 @@ fn has_login(url: &Url) -> bool {
     !url.username().is_empty() || url.password().is_some()
 }
 
-/// The certificates in a `ca` of the settings.
-pub fn certificates(ca: &Path) -> Result<Vec<reqwest::Certificate>> {
-    let read = || anyhow::Ok(reqwest::Certificate::from_pem_bundle(&std::fs::read(ca)?)?);
-    read().with_context(|| format!("cannot read `ca` at {}", ca.display()))
+/// For requests to an outside service, with the `ca` and the `proxy` that its settings name.
+pub fn http_client(ca: Option<&Path>, proxy: Option<&str>) -> Result<reqwest::ClientBuilder> {
+    let mut client = reqwest::Client::builder();
+    if let Some(ca) = ca {
+        let read = || anyhow::Ok(reqwest::Certificate::from_pem_bundle(&std::fs::read(ca)?)?);
+        client = client.tls_certs_merge(read().with_context(|| format!("cannot read `ca` at {}", ca.display()))?);
+    }
+    if let Some(proxy) = proxy {
+        // Not the cause, which may show a password.
+        client = client.proxy(reqwest::Proxy::all(proxy).ok().context("its `proxy` is not a URL")?);
+    }
+    Ok(client)
 }
 
 impl Settings {

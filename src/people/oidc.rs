@@ -83,11 +83,8 @@ impl People {
 
     /// Anew each time, so that the provider may change its keys.
     async fn discover(&self, oidc: &Oidc) -> Result<(Client, Http)> {
-        let mut http = reqwest::Client::builder().redirect(redirect::Policy::none()).timeout(Duration::from_secs(15));
-        if let Some(ca) = &oidc.ca {
-            http = http.tls_certs_merge(crate::settings::certificates(ca)?);
-        }
-        let http = Http(http.build()?);
+        let http = crate::settings::http_client(oidc.ca.as_deref(), None)?;
+        let http = Http(http.redirect(redirect::Policy::none()).timeout(Duration::from_secs(15)).build()?);
         let provider = CoreProviderMetadata::discover_async(IssuerUrl::new(oidc.issuer.clone())?, &http).await?;
         let secret = oidc.client_secret.as_ref().map(|secret| secret.reveal().map(ClientSecret::new)).transpose()?;
         let back = self.settings.link("sign-in/oidc/back").context("the settings have no `public_url`")?;

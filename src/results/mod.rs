@@ -1,4 +1,4 @@
-//! JUnit, TRX and TAP files, read into one model. `docs/results.md` has the counting rules.
+//! JUnit, TRX and TAP files, read into one model. `docs/runs.md` has the counting rules.
 
 mod decode;
 mod error;

@@ -28,18 +28,15 @@ impl Target {
         }
         let client = || {
             // A proxy or a redirect would be another host.
-            let mut client = Client::builder()
+            let mut client = crate::settings::http_client(ca, None)?
                 .no_proxy()
                 .redirect(redirect::Policy::none())
                 .connect_timeout(Duration::from_secs(10));
             if let Some((domain, tunnel)) = url.domain().zip(tunnel) {
                 client = client.resolve(domain, tunnel);
             }
-            anyhow::Ok(match ca {
-                Some(ca) => client.tls_certs_merge(crate::settings::certificates(ca)?),
-                None if url.scheme() == "http" => client.tls_certs_only([]),
-                None => client,
-            })
+            // Plain HTTP needs none of the system's certificates.
+            anyhow::Ok(if ca.is_none() && url.scheme() == "http" { client.tls_certs_only([]) } else { client })
         };
         Ok(Target { http: client()?.http1_only().build()?, grpc: client()?.http2_prior_knowledge().build()?, url })
     }

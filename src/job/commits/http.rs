@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use reqwest::{Client, Method, Proxy, RequestBuilder, redirect};
+use reqwest::{Client, Method, RequestBuilder, redirect};
 
 use crate::lab::Remote;
+use crate::settings::http_client;
 
 pub const CONNECT: Duration = Duration::from_secs(15);
 
@@ -24,19 +25,14 @@ impl Clients {
         if let Some(client) = clients.get(&route) {
             return Ok(client.clone());
         }
-        let mut client = Client::builder()
+        let client = http_client(remote.ca.as_deref(), remote.proxy.as_deref())
+            .context("cannot use the entry under `git`")?
             // Some hosts speak git's protocol only to an agent of this name.
             .user_agent(concat!("git/2.0 (benchyard ", env!("CARGO_PKG_VERSION"), ")"))
             // Another host would be offered our token.
             .redirect(redirect::Policy::none())
             .connect_timeout(CONNECT)
             .timeout(Duration::from_secs(120));
-        if let Some(ca) = &remote.ca {
-            client = client.tls_certs_merge(crate::settings::certificates(ca)?);
-        }
-        if let Some(proxy) = &remote.proxy {
-            client = client.proxy(Proxy::all(proxy).ok().context("`proxy` under `git` is not a URL")?);
-        }
         Ok(clients.entry(route).or_insert(client.build()?).clone())
     }
 

@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use crate::ids::MessageId;
 use crate::job::outbox::{Answer, Undelivered};
-use crate::settings::{Destination, Heartbeat};
+use crate::settings::{Destination, Heartbeat, http_client};
 
 fn signature(secret: &str, id: &str, timestamp: i64, body: &str) -> Result<String> {
     let key = match secret.strip_prefix("whsec_") {
@@ -26,16 +26,10 @@ fn signature(secret: &str, id: &str, timestamp: i64, body: &str) -> Result<Strin
 
 fn client(ca: Option<&Path>, proxy: Option<&str>) -> Result<Client> {
     // A redirect would turn the POST into a GET, and its 200 would pass for a delivery.
-    let mut client = Client::builder()
+    let client = http_client(ca, proxy)?
         .redirect(reqwest::redirect::Policy::none())
         .timeout(Duration::from_secs(30))
         .user_agent(concat!("benchyard/", env!("CARGO_PKG_VERSION")));
-    if let Some(ca) = ca {
-        client = client.tls_certs_merge(crate::settings::certificates(ca)?);
-    }
-    if let Some(proxy) = proxy {
-        client = client.proxy(reqwest::Proxy::all(proxy).ok().context("its `proxy` is not a URL")?);
-    }
     Ok(client.build()?)
 }
 

@@ -12,7 +12,7 @@ use super::limits::TOP_FILE;
 use super::listed::{Hasher, Listed, brief};
 use crate::job::{for_good, inside};
 use crate::pool::Refusal;
-use crate::settings::RepositoryAccess;
+use crate::settings::{RepositoryAccess, http_client};
 use crate::units::ByteSize;
 
 /// For one file, so that a host that trickles holds up nothing for good.
@@ -27,18 +27,12 @@ pub struct Host {
 
 impl Host {
     pub fn new(base: Url, access: RepositoryAccess) -> Result<Host> {
-        let mut client = Client::builder()
+        let client = http_client(access.ca.as_deref(), access.proxy.as_deref())
+            .context("cannot use the entry under `repositories`")?
             .user_agent(concat!("benchyard/", env!("CARGO_PKG_VERSION")))
             .connect_timeout(Duration::from_secs(20))
             .read_timeout(Duration::from_secs(60))
             .timeout(PATIENCE);
-        if let Some(ca) = &access.ca {
-            client = client.tls_certs_merge(crate::settings::certificates(ca)?);
-        }
-        if let Some(proxy) = &access.proxy {
-            client =
-                client.proxy(reqwest::Proxy::all(proxy).ok().context("`proxy` under `repositories` is not a URL")?);
-        }
         Ok(Host { client: client.build()?, base, access })
     }
 

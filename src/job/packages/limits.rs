@@ -1,4 +1,4 @@
-//! What a repository may ask of the server. `docs/packages.md` states them.
+//! What a repository may ask of the server. `docs/settings.md` states them.
 
 use crate::units::ByteSize;
 

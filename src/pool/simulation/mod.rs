@@ -1,5 +1,5 @@
 //! The real planner, reconciler and store on simulated providers, with a seed in place of chance,
-//! time and the scheduler. See `docs/simulation.md`.
+//! time and the scheduler. See `docs/architecture.md`.
 
 mod calls;
 mod ending;

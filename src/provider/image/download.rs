@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use indicatif::HumanBytes;
 use reqwest::StatusCode;
 use sha2::{Digest, Sha256};
@@ -41,14 +41,10 @@ pub async fn download(settings: &settings::Images, url: &str, to: &Path, progres
 }
 
 fn request(settings: &settings::Images, url: reqwest::Url) -> Result<reqwest::RequestBuilder> {
-    let mut client =
-        reqwest::Client::builder().connect_timeout(Duration::from_secs(20)).read_timeout(Duration::from_secs(60));
-    if let Some(ca) = &settings.ca {
-        client = client.tls_certs_merge(crate::settings::certificates(ca)?);
-    }
-    if let Some(proxy) = &settings.proxy {
-        client = client.proxy(reqwest::Proxy::all(proxy)?);
-    }
+    let client = settings::http_client(settings.ca.as_deref(), settings.proxy.as_deref())
+        .context("cannot use the settings under `images`")?
+        .connect_timeout(Duration::from_secs(20))
+        .read_timeout(Duration::from_secs(60));
     let names = [url.authority(), url.host_str().unwrap_or_default()];
     let login = names.into_iter().find_map(|name| settings.logins.get(name));
     let request = client.build()?.get(url);
