@@ -109,6 +109,11 @@ fn explain(error: &serde_saphyr::Error) -> String {
         E::MultipleDocuments { .. } => "a file holds one document; remove the `---`".to_owned(),
         E::UnsupportedTag { .. } => "YAML reads a leading `!` as a tag; quote the value".to_owned(),
         E::UnknownAnchor { .. } => "YAML reads a leading `*` as an alias; quote the value".to_owned(),
+        // The parser doesn't say which type it was reading, and a bare password is the usual slip.
+        E::Unexpected { expected: "mapping start", .. } => {
+            "expected `{ key: value }` here; a password or token is written `{ env: NAME }` or `{ file: PATH }`"
+                .to_owned()
+        }
         E::Budget { .. } | E::AliasReplayLimitExceeded { .. } => format!(
             "the file has too many values or aliases, or nests deeper than {MAX_DEPTH} levels; \
              simplify or split it"

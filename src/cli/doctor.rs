@@ -1,7 +1,7 @@
-//! `doctor`: tries the lab and each provider. It works under an id of its own, so it can run
+//! `doctor`: tries the lab against the settings, and each provider. It works under an id of its own, so it can run
 //! beside the server.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +11,8 @@ use anyhow::{Context, Result};
 use super::screen::print;
 use crate::guest::Guest;
 use crate::ids::{BenchId, InstallationId};
-use crate::lab::{ContainerImage, Download, Image, ImageSource, Mirror, Network, Role, Size};
+use crate::job::lacking_settings;
+use crate::lab::{ContainerImage, Download, Hosts, Image, ImageSource, Job, Mirror, Network, Role, Size};
 use crate::progress::Progress;
 use crate::provider::{self, Images, Machine, MachineKind, Provider, Resources};
 use crate::settings::Settings;
@@ -43,10 +44,18 @@ impl Findings {
                     catalog.commit
                 ))?;
                 self.roles = catalog.role_names().filter_map(|name| catalog.role(name)?.ok()).collect();
-                catalog.problems().iter().try_for_each(|problem| self.fail(problem))
+                catalog.problems().iter().try_for_each(|problem| self.fail(problem))?;
+                catalog.jobs().values().flatten().try_for_each(|job| self.job(settings, job))
             }
             Err(error) => self.fail(error),
         }
+    }
+
+    fn job(&mut self, settings: &Settings, job: &Job) -> Result<()> {
+        let repos = job.on.push.iter().map(|push| &push.repo).chain(job.checkout.iter().map(|checkout| &checkout.repo));
+        let refused = repos.filter_map(|repo| settings.git.remote(repo).err()).map(|error| format!("{error:#}"));
+        let problems: BTreeSet<_> = refused.chain(lacking_settings(settings, job)).collect();
+        problems.iter().try_for_each(|problem| self.fail(format_args!("job {}: {problem}", job.name)))
     }
 
     async fn provider(&mut self, name: &str, provider: &dyn Provider, scratch: &Path) -> Result<()> {

@@ -15,6 +15,7 @@ use crate::web::leases::{ExtensionWish, LeaseView, LeaseWish, ShareWish};
     after_help = "Prints the lease's id. With one bench, that also names the bench for exec, shell, cp and forward."
 )]
 pub struct Lease {
+    /// One bench of each, all or none
     #[arg(required = true, value_name = "ROLE")]
     roles: Vec<String>,
     /// A name for the lease and its bench; several benches become NAME-ROLE
@@ -126,7 +127,8 @@ impl Extend {
         let before: LeaseView = client.get(&["leases", &self.lease]).await?;
         let mut lease: LeaseView =
             client.post(&["leases", &self.lease, "extend"], &ExtensionWish { ttl: self.ttl }).await?;
-        say(format_args!("lease {} lasts until {}", lease.id, lease.expires_at.unwrap_or_default()));
+        let as_before = if lease.expires_at == before.expires_at { ", as before; it is never shortened" } else { "" };
+        say(format_args!("lease {} lasts until {}{as_before}", lease.id, lease.expires_at.unwrap_or_default()));
         if before.grace_until.is_some() {
             lease = await_lease(client, lease, |lease| lease.settled).await?;
             for bench in &lease.benches {
@@ -142,6 +144,7 @@ impl Extend {
 pub struct Share {
     /// Its id or name, or one of its benches'
     lease: String,
+    /// The colleague
     user: String,
     /// End the share; this closes every connection to the lease's benches
     #[arg(long)]

@@ -65,6 +65,9 @@ impl Bench {
     pub async fn console(self, client: &Client) -> Result<()> {
         let text =
             client.once(client.request(Method::GET, &["benches", &self.bench, "console"])).await?.bytes().await?;
+        if text.is_empty() {
+            say("its console has shown nothing, as is usual for a container");
+        }
         String::from_utf8_lossy(&anstream::adapter::strip_bytes(&text).into_vec()).lines().try_for_each(print)
     }
 }

@@ -145,9 +145,13 @@ pub async fn report(client: &Client, wish: ReliabilityWish, json: bool) -> Resul
     };
     let (total, named) =
         (report.total, |level: String| if level.is_empty() { "no level".into() } else { format!("level {level}") });
-    let levels = total.levels.into_iter().map(|(level, sum)| (named(level), sum));
+    if total.runs.runs + total.rolling.runs == 0 {
+        say("no run counts: only those of jobs do, if they passed or failed with `results`");
+    }
+    let has_levels = total.levels.keys().any(|level| !level.is_empty());
+    let levels = total.levels.into_iter().filter(|_| has_levels).map(|(level, sum)| (named(level), sum));
     let lines = [("rolling runs".into(), total.rolling), ("other runs".into(), total.runs)].into_iter().chain(levels);
-    print_table(["", "RUNS", "WITHOUT FAILURE", "TESTS A RUN", "TIME A RUN", "PASS RATE"], lines.map(row))?;
+    print_table(["OF", "RUNS", "WITHOUT FAILURE", "TESTS A RUN", "TIME A RUN", "PASS RATE"], lines.map(row))?;
     let median = total.time_to_resolution.map(|span| format!(", the median after {span}")).unwrap_or_default();
     print(format_args!("\nQuarantines: {} open, {} ended{median}\n", report.quarantines.len(), total.resolved))?;
     let offenders = report.offenders.into_iter().map(|one| {
@@ -158,7 +162,7 @@ pub async fn report(client: &Client, wish: ReliabilityWish, json: bool) -> Resul
             if one.quarantined { "in quarantine" } else { "" }.into(),
         ]
     });
-    print_table(["JOB", "FLAKY TEST", "FAILURES", ""], offenders)
+    print_table(["JOB", "FLAKY TEST", "FAILURES, WITH REPEATS", ""], offenders)
 }
 
 #[derive(clap::Subcommand)]
@@ -167,9 +171,11 @@ pub enum Quarantines {
     List(QuarantineFilter),
     /// Put a test into a job's quarantine, and file its bug
     Add {
+        /// The job whose runs it no longer fails
         job: String,
         /// Its id, or its name or a part of `suite::name`
         test: String,
+        /// Why; it goes into the bug
         #[arg(long)]
         reason: String,
     },

@@ -66,7 +66,7 @@ pub enum Traffic {
 #[derive(clap::Args)]
 pub struct Service {
     /// The service, such as http://localhost:8000
-    #[arg(long, value_name = "URL")]
+    #[arg(long, value_name = "URL", value_parser = target)]
     target: Url,
     /// Reach the target's port on this leased bench
     #[arg(long)]
@@ -101,6 +101,10 @@ pub struct Reading {
     message: Vec<MessageTypes>,
     #[command(flatten)]
     redactor: Redactor,
+}
+
+fn target(text: &str) -> Result<Url, &'static str> {
+    text.parse().map_err(|_| "write it like http://localhost:8000")
 }
 
 fn header(text: &str) -> Result<(HeaderName, HeaderValue), &'static str> {

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::client::Client;
 use super::screen::{print, print_json, print_table, word};
-use crate::pool::{FileDifference, RoleVersion};
+use crate::pool::{Build, FileDifference, RoleVersion};
 
 #[derive(clap::Args)]
 pub struct Versions {
@@ -26,8 +26,8 @@ impl Versions {
             return print_json(&versions);
         }
         let row = |RoleVersion { version, commit, author, subject, at, builds }| {
-            let build =
-                builds.first().map_or("-".into(), |build| format!("{} on {}", word(build.state), build.provider));
+            let state = |build: &Build| if build.error.is_some() { "failed".into() } else { word(build.state) };
+            let build = builds.first().map_or("-".into(), |build| format!("{} on {}", state(build), build.provider));
             [version, format!("{commit:.12}"), at.to_string(), author, build, subject]
         };
         print_table(["VERSION", "COMMIT", "AT", "AUTHOR", "LAST BUILD", "SUBJECT"], versions.into_iter().map(row))

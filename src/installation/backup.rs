@@ -42,7 +42,10 @@ fn append(archive: &mut tar::Builder<impl io::Write>, name: &Path, size: u64, co
 /// Works beside running servers.
 pub async fn back_up(settings: &Settings, to: &Path) -> Result<()> {
     ensure!(!to.exists(), "it exists already; name a new file");
-    let scratch = tempfile::tempdir_in(std::path::absolute(to)?.parent().context("it is not in a folder")?)?;
+    let whole = std::path::absolute(to)?;
+    let folder =
+        whole.parent().filter(|folder| folder.is_dir()).context("its folder does not exist; make that first")?;
+    let scratch = tempfile::tempdir_in(folder)?;
     let (database, own) = (scratch.path().join(SQLITE), settings.data.join(SQLITE));
     match settings.postgres()?.filter(|_| !own.exists()) {
         Some(postgres) => postgres.copy_to(&database).await?,

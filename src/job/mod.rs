@@ -65,7 +65,7 @@ pub use queue::Observation;
 pub use request::{Order, RunRequest, check_command};
 pub use shards::ShardView;
 pub use start::StartWish;
-pub use status::JobStatus;
+pub use status::{JobStatus, lacking_settings};
 pub use verdict::{ERRORED, Summary};
 
 /// Owns the leases of all jobs.

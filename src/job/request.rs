@@ -257,7 +257,11 @@ impl RunRequest {
         let [slot] = fitting[..] else {
             let benches: Vec<_> =
                 lease.slots.iter().map(|slot| format!("{} (role {})", slot.name, slot.role)).collect();
-            bail!(invalid(format!("{} of the lease's benches fit; name one of {}", fitting.len(), benches.join(", "))));
+            let why = match &self.role {
+                Some(role) if fitting.is_empty() => format!("{reference} has no bench of role {role}"),
+                _ => format!("{reference} has several benches"),
+            };
+            bail!(invalid(format!("{why}; name one of {}", benches.join(", "))));
         };
         Ok(slot)
     }

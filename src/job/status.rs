@@ -6,9 +6,11 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::Runs;
+use super::notify::verdicts::unknown_destinations;
 use crate::ids::RunId;
 use crate::lab::{Events, Job, Parameter};
 use crate::moment::Moment;
+use crate::settings::Settings;
 use crate::store::RunState;
 
 #[derive(Debug, Default, Serialize, Deserialize, utoipa::ToSchema)]
@@ -46,20 +48,21 @@ fn in_words(Events { push, package, schedule, after }: &Events) -> Vec<String> {
         .collect()
 }
 
+/// The secrets and destinations that a job names and can't have.
+pub fn lacking_settings(settings: &Settings, job: &Job) -> Vec<String> {
+    let secrets = job.secrets.iter().filter_map(|name| settings.secret_for_job(&job.name, name).err());
+    secrets.map(|error| format!("{error:#}")).chain(unknown_destinations(settings, job)).collect()
+}
+
 impl Runs {
     fn status_of(&self, job: &Job) -> JobStatus {
-        let secrets = job.secrets.iter().filter_map(|name| self.pool.settings.secret_for_job(&job.name, name).err());
         let failed_looks = self.watch_errors.lock().get(&job.name).cloned().unwrap_or_default();
         JobStatus {
             description: job.description.clone(),
             on: in_words(&job.on),
             parameters: job.parameters.clone(),
             cells: job.matrix.iter().map(|(_, values)| values.len()).product(),
-            problems: secrets
-                .map(|error| format!("{error:#}"))
-                .chain(self.unknown_destinations(job))
-                .chain(self.bug_problem(job))
-                .collect(),
+            problems: lacking_settings(&self.pool.settings, job).into_iter().chain(self.bug_problem(job)).collect(),
             watch_errors: self.unmatched_filters(job).into_iter().chain(failed_looks).collect(),
             next_due: job.on.schedule.iter().filter_map(|schedule| schedule.after(Moment::now())).min(),
             ..JobStatus::default()

@@ -195,7 +195,7 @@ pub trait Hosts: Send + Sync {
                 "ssh" => "would be offered the server's SSH keys",
                 _ => return Ok(address.plain_remote()),
             };
-            bail!("{address} {why}; name it under `git` in the server's settings, or use an HTTPS URL")
+            bail!("{address} {why}; name it under `git` in the server's settings, as in `git: {{ '{address}': {{}} }}`, and restart the server; or use an HTTPS URL")
         })
     }
 }

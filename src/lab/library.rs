@@ -129,6 +129,12 @@ impl Loader<'_> {
     fn claims(&mut self, kind: &str) -> Result<BTreeMap<String, Claims>> {
         let folder = format!("{kind}s");
         let mut all = BTreeMap::<String, Claims>::new();
+        if self.files.list("")?.get(kind) == Some(&Kind::Folder) {
+            let listing = self.files.list(kind)?;
+            let defining = listing.keys().filter(|file| yaml_stem(file).is_some());
+            let message = format!("this isn't read; move it to `{folder}`");
+            self.strays.extend(defining.map(|file| Place::start_of(&format!("{kind}/{file}")).problem(&message)));
+        }
         // Reading a linked `roles` as an empty one would delete every role.
         match self.files.list("")?.get(&folder) {
             Some(found) => ensure!(*found == Kind::Folder, "`{folder}` {}", found.instead_of("folder")),

@@ -62,7 +62,7 @@ fn check_name(field: &'static str, name: &str) -> Result<()> {
 
 fn wrong_token() -> Refusal {
     Refusal::Unidentified(
-        "the token is missing or wrong; the first one is in admin.token in the server's data folder".into(),
+        "the token is missing or wrong, or was revoked; an admin can make one, and theirs is in admin.token in the server's data folder".into(),
     )
 }
 

@@ -60,7 +60,10 @@ fn check_scope(scope: &Scope, lab: &Catalog) -> Result<(), Refusal> {
     let (roles, jobs): (Vec<_>, Vec<_>) = (lab.role_names().collect(), lab.jobs().keys().map(String::as_str).collect());
     for (field, what, named, known) in [("roles", "role", &scope.roles, roles), ("jobs", "job", &scope.jobs, jobs)] {
         if let Some(unknown) = named.iter().find(|name| !known.contains(&name.as_str())) {
-            return Err(Refusal::Field(field, yaml::unknown(what, unknown, &known)));
+            return Err(Refusal::Field(
+                field,
+                format!("{} (the server reads what is committed to the lab)", yaml::unknown(what, unknown, &known)),
+            ));
         }
     }
     Ok(())

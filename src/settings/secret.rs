@@ -92,6 +92,14 @@ mod tests {
     }
 
     #[test]
+    fn a_bare_password_is_told_how_to_be_written_and_is_not_shown() {
+        for text in ["secrets: { KEY: hunter2 }", "lab: { password: hunter2 }"] {
+            let error = format!("{:#}", load(text).1.unwrap_err());
+            assert!(error.contains("`{ env: NAME }`") && !error.contains("hunter2"), "{error}");
+        }
+    }
+
+    #[test]
     fn a_secret_file_is_read_exactly_or_not_at_all() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let reveal = |bytes: &[u8]| {

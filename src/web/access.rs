@@ -101,7 +101,7 @@ async fn set_quota(State(app): State<App>, note: Noted, Json(wish): Json<QuotaWi
     // A misspelt name would limit nobody.
     if wish.benches.is_some() && !is_known(&app, &wish.holder).await? {
         Err(Refusal::NotFound(format!(
-            "there is no {}; `benchyard token list` and `benchyard jobs` show the names",
+            "there is no {}; `benchyard user list`, `token list` and `jobs` show the names",
             wish.holder.in_words()
         )))?;
     }

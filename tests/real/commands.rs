@@ -129,11 +129,16 @@ fn doctor_says_what_to_mend() {
     let yard = Yard::stopped(
         Flavour::Libvirt,
         json!({ "here": { "uri": "qemu+unix:///system?socket=/no/socket" } }),
-        &[("roles/bad.yaml", "imag: tiny"), ("roles/lost.yaml", "image: tiny\nruns_on: container")],
+        &[
+            ("roles/bad.yaml", "imag: tiny"),
+            ("roles/lost.yaml", "image: tiny\nruns_on: container"),
+            ("jobs/j.yaml", "role: base\non: { push: { repo: /srv/shop } }\nsteps: [run: make]\nnotify: [qa]"),
+        ],
     );
     let said = run(yard.local().arg("doctor")).exits(1).out;
     assert!(said.contains("check that libvirtd runs") && said.contains("roles/bad.yaml:1:1"), "{said}");
     assert!(said.contains("no provider can run role lost"), "{said}");
+    assert!(said.contains("job j: cannot notify") && said.contains("is on the server's own disk"), "{said}");
     for (flavour, finding) in [
         (Flavour::Session, "clones resume a snapshot's memory"),
         (Flavour::Rootless, "its agent answers"),

@@ -60,6 +60,7 @@ fn a_role_keeps_its_versions_their_differences_and_their_steps() {
     yard.by("release b").exits(0);
     yard.push(&[(RECIPE, "steps: []")]);
     until("the new version", || yard.get("roles/r/versions"), |all| all[3]["builds"][0]["state"] == "retired");
+    assert!(yard.by("versions r").text().contains("failed on here"));
     yard.assert_no_leak(0);
     let old = steps(&yard, &all[2]);
     let titles = column(&old, "title");

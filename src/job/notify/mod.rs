@@ -10,7 +10,7 @@ mod mail;
 mod pagers;
 mod roles;
 mod text;
-mod verdicts;
+pub(super) mod verdicts;
 mod webhook;
 
 use anyhow::{Context, Result};

@@ -13,6 +13,7 @@ use crate::job::{Cause, Order, Runs, Summary};
 use crate::lab::{Cell, Job, NotifyOn};
 use crate::moment::Moment;
 use crate::results::Counts;
+use crate::settings::Settings;
 use crate::store::{Run, RunState, Series, Transaction};
 
 const MAX_FAILED_TESTS: usize = 50;
@@ -72,22 +73,22 @@ fn title(run: &Run, cause: &Cause, recovered: bool) -> String {
     format!("{}{cell} {state}: {cause}", run.job.as_deref().unwrap_or_default())
 }
 
-impl Runs {
-    /// What `benchyard jobs` shows of destinations that the server doesn't have.
-    pub(in crate::job) fn unknown_destinations(&self, job: &Job) -> Vec<String> {
-        let problem = |name: &String, takes_pagers: bool| match self.pool.settings.destination(name) {
-            Ok(known) if known.kind.is_pager() && !takes_pagers => {
-                Some(format!("{name} {}", super::pagers::ONLY_INCIDENTS))
-            }
-            known => known.err().map(|error| error.to_string()),
-        };
-        let rules = job.monitor.iter().flat_map(|monitor| &monitor.rules);
-        let of_rules = rules.flat_map(|rule| &rule.notify).filter_map(|name| problem(name, true));
-        let problems: BTreeSet<_> =
-            job.notify.iter().filter_map(|notify| problem(&notify.to, false)).chain(of_rules).collect();
-        problems.into_iter().map(|problem| format!("cannot notify: {problem}")).collect()
-    }
+/// The problems with a job's destinations.
+pub(in crate::job) fn unknown_destinations(settings: &Settings, job: &Job) -> Vec<String> {
+    let problem = |name: &String, takes_pagers: bool| match settings.destination(name) {
+        Ok(known) if known.kind.is_pager() && !takes_pagers => {
+            Some(format!("{name} {}", super::pagers::ONLY_INCIDENTS))
+        }
+        known => known.err().map(|error| error.to_string()),
+    };
+    let rules = job.monitor.iter().flat_map(|monitor| &monitor.rules);
+    let of_rules = rules.flat_map(|rule| &rule.notify).filter_map(|name| problem(name, true));
+    let problems: BTreeSet<_> =
+        job.notify.iter().filter_map(|notify| problem(&notify.to, false)).chain(of_rules).collect();
+    problems.into_iter().map(|problem| format!("cannot notify: {problem}")).collect()
+}
 
+impl Runs {
     /// A cancelled run has no verdict, so nobody hears of it.
     pub(in crate::job) async fn announce_verdict(&self, tx: &mut Transaction, run: &Run) -> Result<()> {
         if !run.state.is_final() || run.state == RunState::Cancelled {

@@ -71,6 +71,8 @@ fn faults_of_file_names() {
         &["1:1: `a@b` is not a name; use up to 64 letters, digits, `.`, `_` and `-`, and no `-` first"],
     );
     assert_problems("roles/README.md", "", &[]);
+    assert_problems("role/a.yaml", "", &["1:1: this isn't read; move it to `roles`"]);
+    assert_problems("image/logo.png", "", &[]);
     for file in ["roles/a.yaml.txt", "jobs/a.yalm"] {
         assert_problems(file, "", &["1:1: this isn't read; end its name in `.yaml`"]);
     }
