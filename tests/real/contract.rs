@@ -19,6 +19,7 @@ use crate::yard::{Flavour, shared_copy, tiny_image};
 on!(contract: Podman, Libvirt, Kubernetes; also FromDisk, Remote);
 
 #[test]
+#[ignore = "scripts/test --all"]
 fn an_ordinary_user_passes_it_too() {
     let tests = shared_copy(&std::env::current_exe().unwrap());
     let ran = run(Flavour::Rootless

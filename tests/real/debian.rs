@@ -110,6 +110,12 @@ fn apt_and_dnf_install_exact_versions_once() {
     assert_eq!(words, ["changed", "unchanged", "changed", "changed", "unchanged"]);
     yard.by("run typo -- true").exits(125).says("Unable to locate package helo");
     packages::apt_and_dnf_install_what_was_published(&yard, &private, "base", "r");
+}
+
+#[test]
+#[ignore = "scripts/test --all"]
+fn the_starter_labs_small_roles_work() {
+    let yard = Yard::start(Flavour::Podman, &[]);
     for (role, command) in
         [("base", "id tester"), ("python", "python3 -m venv /tmp/v"), ("postgres", "psql test -c 'CREATE TABLE t ()'")]
     {

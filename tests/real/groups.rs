@@ -13,7 +13,7 @@ steps:
   - run: hostname > /srv/index.html
     each_bench: true";
 
-on!(the_benches_of_a_lease_reach_each_other_and_no_others: Podman, Libvirt, Kubernetes; also Rootless);
+on!(the_benches_of_a_lease_reach_each_other_and_no_others: Podman, Libvirt; also Kubernetes, Rootless);
 fn the_benches_of_a_lease_reach_each_other_and_no_others(flavour: Flavour) {
     let lab = [
         ("roles/db.yaml", &*tiny("recipes: server\nnetwork: none\nready: wget -q -O - localhost:5432")),

@@ -8,13 +8,20 @@ use serde_json::Value;
 use tokio::runtime::Runtime;
 
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+static USUAL: LazyLock<reqwest::Client> = LazyLock::new(|| connecting_from(None));
+
+/// Each request has a connection of its own, because tests kill servers.
+fn connecting_from(address: Option<IpAddr>) -> reqwest::Client {
+    let http = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).pool_max_idle_per_host(0);
+    http.tls_danger_accept_invalid_certs(true).local_address(address).http1_only().build().unwrap()
+}
 
 /// It follows no redirect, keeps no cookie, and takes any certificate.
 #[derive(Clone, Debug)]
 pub struct Client {
     pub url: String,
     pub headers: HeaderMap,
-    from: Option<IpAddr>,
+    http: reqwest::Client,
 }
 
 #[derive(Debug)]
@@ -41,7 +48,7 @@ impl Answer {
 
 impl Client {
     pub fn new(url: &str) -> Client {
-        Client { url: url.into(), headers: HeaderMap::new(), from: None }
+        Client { url: url.into(), headers: HeaderMap::new(), http: USUAL.clone() }
     }
 
     pub fn with(&self, header: &str) -> Client {
@@ -55,7 +62,7 @@ impl Client {
     }
 
     pub fn sent_from(self, address: &str) -> Client {
-        Client { from: Some(address.parse().unwrap()), ..self }
+        Client { http: connecting_from(Some(address.parse().unwrap())), ..self }
     }
 
     /// With the session that the answer has opened.
@@ -67,13 +74,7 @@ impl Client {
     /// A body is said to be JSON, whatever it is.
     pub fn try_send(&self, method: &str, path: &str, body: Option<String>) -> reqwest::Result<Answer> {
         RUNTIME.block_on(async {
-            let http = reqwest::Client::builder()
-                .redirect(reqwest::redirect::Policy::none())
-                .tls_danger_accept_invalid_certs(true)
-                .local_address(self.from)
-                .http1_only()
-                .build()?;
-            let mut call = http.request(method.parse().unwrap(), format!("{}{path}", self.url));
+            let mut call = self.http.request(method.parse().unwrap(), format!("{}{path}", self.url));
             if let Some(body) = body {
                 call = call.header(CONTENT_TYPE, "application/json").body(body);
             }
@@ -82,7 +83,7 @@ impl Client {
             Ok(Answer {
                 status: answer.status().as_u16(),
                 head: head.map(|(name, value)| format!("{name}: {}\n", value.to_str().unwrap())).collect(),
-                body: answer.text().await?,
+                body: String::from_utf8_lossy(&answer.bytes().await?).into(),
             })
         })
     }

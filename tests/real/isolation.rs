@@ -67,7 +67,7 @@ steps:
     each_bench: true
 "#;
 
-on!(promise_2_clones_differ: Podman, Rootless, Libvirt; also Session, FromDisk);
+on!(promise_2_clones_differ: Podman, Libvirt; also Rootless, Session, FromDisk);
 fn promise_2_clones_differ(flavour: Flavour) {
     let role = tiny("recipes: identity\nready: test -s /run/resumed && grep -q $(hostname) /run/restarted");
     let yard = Yard::start(flavour, &[("roles/r.yaml", &role), ("recipes/identity/recipe.yaml", IDENTITY)]);
@@ -159,7 +159,9 @@ fn promise_9_outbound_reaches_only_outward(flavour: Flavour) {
     yard.serve();
     assert_eq!(reached(&yard, "a", &places), outside_only);
 
-    let visible = yard.sh("a", "env; cat /proc/*/environ /proc/*/cmdline /proc/mounts 2>/dev/null; cat /run/benchyard-seed/*-data 2>/dev/null || true").text();
+    // A process may end meanwhile, and only a VM has a seed.
+    let look = "cat /proc/*/environ /proc/*/cmdline /proc/mounts /run/benchyard-seed/*-data || true";
+    let visible = yard.sh("a", look).text();
     assert!(visible.contains("PATH=") && !visible.contains(&yard.token()) && !visible.contains("hunter2"), "{visible}");
 }
 

@@ -13,7 +13,7 @@ steps:
   - reboot: true
   - run: test ! -e /run/first-boot && echo rebooted > /built";
 
-on!(a_bench_reboots_stops_and_is_reset_under_one_lease: Podman, Libvirt);
+on!(a_bench_reboots_stops_and_is_reset_under_one_lease: Podman; also Libvirt);
 fn a_bench_reboots_stops_and_is_reset_under_one_lease(flavour: Flavour) {
     let lab =
         [("roles/r.yaml", &*tiny("recipes: boots\nready: test -e /run/up")), ("recipes/boots/recipe.yaml", RECIPE)];

@@ -149,7 +149,7 @@ impl Yard {
         provider.as_object_mut().unwrap().extend(own.as_object().unwrap().clone());
         let mut all = json!({
             "listen": "127.0.0.1:0",
-            "lab": { "url": "lab", "poll": "100ms" },
+            "lab": { "url": "lab", "poll": "1s" },
             "providers": { "here": provider },
             // So that tests can count snapshots, however slow the machine is.
             "layer_after": "1d",
@@ -248,6 +248,8 @@ impl Yard {
         self.git("commit -q --allow-empty -m change");
         if self.server.is_some() {
             let head = self.git("rev-parse HEAD");
+            // Sooner than its poll would.
+            self.request("POST", "/api/v1/lab/fetch", &self.token(), None);
             until("the commit on the server", || self.get("lab"), |lab| lab["commit"] == head);
         }
     }
@@ -379,12 +381,10 @@ impl Yard {
     #[track_caller]
     pub fn assert_no_leak(&self, machines: usize) {
         let look = || {
+            let parts = self.parts();
             let owners = |prefix: &str| {
-                self.parts()
-                    .iter()
-                    .filter(|part| part.starts_with(prefix))
-                    .map(|part| part[..14].to_owned())
-                    .collect::<BTreeSet<_>>()
+                let own = parts.iter().filter(|part| part.starts_with(prefix));
+                own.map(|part| part[..14].to_owned()).collect::<BTreeSet<_>>()
             };
             let serving = self
                 .get("pools")
