@@ -160,7 +160,7 @@ fn promise_9_outbound_reaches_only_outward(flavour: Flavour) {
     assert_eq!(reached(&yard, "a", &places), outside_only);
 
     // A process may end meanwhile, and only a VM has a seed.
-    let look = "cat /proc/*/environ /proc/*/cmdline /proc/mounts /run/benchyard-seed/*-data || true";
+    let look = "env; cat /proc/*/environ /proc/*/cmdline /proc/mounts /run/benchyard-seed/*-data || true";
     let visible = yard.sh("a", look).text();
     assert!(visible.contains("PATH=") && !visible.contains(&yard.token()) && !visible.contains("hunter2"), "{visible}");
 }

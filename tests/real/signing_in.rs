@@ -29,6 +29,12 @@ fn the_server_speaks_tls_and_takes_up_a_renewed_certificate() {
     run(yard.local().arg("serve")).exits(1).says("`web.tls.certificate`");
     certify(&yard.path(""));
     yard.serve();
+    // Trusts only the certificate that is in the file by then.
+    let verify = || {
+        let mut curl = Command::new("curl");
+        run(curl.args(["-f", &format!("{}/healthz", yard.url), "--cacert"]).arg(yard.path("cert.pem"))).exits(0);
+    };
+    verify();
     let client = Client::new(&yard.url);
     let log = yard.server_log();
     let answer =
@@ -39,8 +45,7 @@ fn the_server_speaks_tls_and_takes_up_a_renewed_certificate() {
         answer.head
     );
     certify(&yard.path(""));
-    run(Command::new("curl").args(["-f", &format!("{}/healthz", yard.url), "--cacert"]).arg(yard.path("cert.pem")))
-        .exits(0);
+    verify();
     assert_eq!(client.keeping(&answer).send("GET", "/account", None).status, 200);
 }
 

@@ -304,7 +304,9 @@ impl Yard {
 
     #[track_caller]
     pub fn get(&self, path: &str) -> Value {
-        self.caller(&self.token()).send("GET", &format!("/api/v1/{path}"), None).value()
+        let answer = self.caller(&self.token()).send("GET", &format!("/api/v1/{path}"), None);
+        assert_eq!(answer.status, 200, "{}", answer.body);
+        answer.json()
     }
 
     pub fn pool(&self, role: &str) -> Value {
